@@ -1,0 +1,3 @@
+// Package test holds the end-to-end suite and the benchmarks. They drive the
+// built programs and real VMs.
+package test

@@ -1,3 +1,20 @@
 // Package wire holds the formats that the guest agent shares with the owner,
 // the host and the key broker.
+//
+// The host reaches the agent over a link (link.go). Through it the owner makes
+// one TLS connection (tls.go), on which frames go in this order:
+//
+//	agent  Hello       evidence over this connection and the agent's keys
+//	owner  Job         the manifest, sent only once Hello is verified
+//	owner  Challenge   \
+//	agent  Evidence     } for each broker that the manifest names
+//	owner  Release     /
+//	owner  a tree for each input
+//	agent  Started
+//	both   Stdin, Signal, Resize; Stdout, Stderr, StdinTaken
+//	agent  Exit
+//	agent  the tree of /out, if Job asked for it
+//	agent  Account
+//
+// The agent may send a Failure in place of any frame, and then says no more.
 package wire

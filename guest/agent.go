@@ -1,0 +1,115 @@
+//go:build linux && amd64
+
+// Package guest is the agent: PID 1 of the VM, and the only program in it that
+// an owner trusts. It proves what it is, accepts the one manifest that the VM
+// was launched for, runs that workload confined, and powers off.
+package guest
+
+import (
+	"crypto/ed25519"
+	"crypto/hpke"
+	"crypto/tls"
+	"fmt"
+	"net"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/guest/confine"
+	"github.com/cloister/cloister/guest/wire"
+)
+
+// Main runs the agent, or a stage of the confinement if that is what this
+// process was started as. It does not return.
+func Main() {
+	confine.RunStage()
+	if os.Getpid() != 1 || os.Args[0] != "/init" {
+		_, _ = fmt.Fprintln(os.Stderr, `cloister-guest runs only inside a guest: use "cloister run"`)
+		os.Exit(2)
+	}
+	// There is no console. Whoever may know of an error has been told of it.
+	_ = run()
+	_ = unix.Reboot(unix.LINUX_REBOOT_CMD_POWER_OFF)
+	os.Exit(1) // the kernel panics, which also ends the VM
+}
+
+func run() error {
+	link, err := openLink()
+	if err != nil {
+		return err
+	}
+	host := wire.NewConn(link)
+	platform, err := boot()
+	if err != nil {
+		// Nothing private is in the guest yet, so the host may hear why.
+		_ = host.Send(failure(err))
+		_, _ = host.Next() // until the host has read that and hangs up
+		return err
+	}
+	if err := host.Send(&wire.Ready{Version: wire.Version}); err != nil {
+		return err
+	}
+	mux, err := wire.Multiplex(link, false)
+	if err != nil {
+		return err
+	}
+	a, err := newAgent(platform.attester(mux.Open))
+	if err != nil {
+		return err
+	}
+	return a.serve(mux)
+}
+
+// An agent's keys are made after boot and never leave its memory.
+type agent struct {
+	attester   attester
+	tls        *tls.Config
+	signing    ed25519.PrivateKey
+	encryption hpke.PrivateKey
+	public     wire.Keys
+}
+
+func newAgent(attester attester) (*agent, error) {
+	public, signing, err := ed25519.GenerateKey(nil)
+	if err != nil {
+		return nil, err
+	}
+	// TLS 1.3 starts what it signs with 64 spaces, and no label of ours does.
+	config, err := wire.TLSConfig(signing)
+	if err != nil {
+		return nil, err
+	}
+	encryption, err := wire.NewEncryptionKey()
+	if err != nil {
+		return nil, err
+	}
+	keys := wire.Keys{Signing: manifest.Bytes32(public), Encryption: encryption.PublicKey().Bytes()}
+	return &agent{attester: attester, tls: config, signing: signing, encryption: encryption, public: keys}, nil
+}
+
+// serve turns connections away until one proves to be the owner's, and returns
+// when that run is over: a VM never serves a second time.
+func (a *agent) serve(connections net.Listener) error {
+	for {
+		raw, err := connections.Accept()
+		if err != nil {
+			return err
+		}
+		secure := tls.Server(raw, a.tls)
+		conn := wire.NewConn(secure)
+		s, err := a.admit(secure, conn)
+		if err != nil {
+			_ = conn.Send(failure(err))
+			_ = secure.Close()
+			continue
+		}
+		if err = s.run(); err != nil {
+			_ = conn.Send(failure(err))
+		}
+		// The host ends the VM once the owner has read everything. Powering off
+		// before that would lose what is still on its way.
+		_, _ = connections.Accept()
+		return err
+	}
+}

@@ -1,0 +1,100 @@
+//go:build linux && amd64
+
+package guest
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cloister/cloister/guest/internal/sys"
+)
+
+// openLink opens the virtio-serial port to the host. It comes before all else,
+// since there is no other way to report a failure.
+func openLink() (*os.File, error) {
+	unix.Umask(0o022)
+	if err := sys.Mount("devtmpfs", "/dev", unix.MS_NOSUID|unix.MS_NOEXEC, ""); err != nil {
+		return nil, err
+	}
+	port, err := awaitDevice("/dev/vport*p1")
+	if err != nil {
+		return nil, err
+	}
+	return os.OpenFile(port, os.O_RDWR, 0)
+}
+
+// awaitDevice waits for a driver that finds its devices in the background.
+func awaitDevice(pattern string) (string, error) {
+	for deadline := time.Now().Add(20 * time.Second); time.Now().Before(deadline); time.Sleep(2 * time.Millisecond) {
+		if found, _ := filepath.Glob(pattern); len(found) > 0 {
+			return found[0], nil
+		}
+	}
+	return "", fmt.Errorf("the guest has no device %s", pattern)
+}
+
+// boot readies the kernel, and returns the platform that it was measured for.
+func boot() (platform, error) {
+	if err := sys.Mount("proc", "/proc", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, ""); err != nil {
+		return platform{}, err
+	}
+	cmdline, err := os.ReadFile("/proc/cmdline")
+	if err != nil {
+		return platform{}, err
+	}
+	p, err := platformOf(string(cmdline))
+	if err != nil {
+		return platform{}, err
+	}
+	if err := loadModules(); err != nil {
+		return platform{}, err
+	}
+	return p, lockKernel()
+}
+
+// loadModules loads the initrd's modules, whose names give the order.
+func loadModules() error {
+	modules, err := filepath.Glob("/modules/*.ko")
+	if err != nil {
+		return err
+	}
+	for _, name := range modules {
+		image, err := os.ReadFile(name)
+		if err != nil {
+			return err
+		}
+		if err := unix.InitModule(image, ""); err != nil {
+			return fmt.Errorf("load %s: %w", name, err)
+		}
+	}
+	return nil
+}
+
+// lockKernel closes what neither agent nor workload needs. The seccomp filter
+// closes most of it a second time.
+func lockKernel() error {
+	for _, s := range [][2]string{
+		{"kernel/modules_disabled", "1"},
+		{"kernel/kexec_load_disabled", "1"},
+		{"kernel/sysrq", "0"}, // the host could plug in a keyboard
+		{"kernel/io_uring_disabled", "2"},
+		{"kernel/unprivileged_bpf_disabled", "1"},
+		{"kernel/dmesg_restrict", "1"},
+		{"kernel/kptr_restrict", "2"},
+		{"kernel/panic_on_oops", "1"},
+		{"user/max_user_namespaces", "0"},
+		{"fs/protected_hardlinks", "1"},
+	} {
+		// A kernel built without the feature has no such file.
+		if err := sys.Set("/proc/sys/"+s[0], s[1]); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,93 @@
+package wire
+
+import "github.com/cloister/cloister/attest/manifest"
+
+// Failure is the agent's last word when it cannot or will not go on.
+type Failure struct {
+	Message string `json:"message"`
+	// Refused means that a check failed, rather than an operation.
+	Refused bool `json:"refused,omitempty"`
+}
+
+func (f *Failure) Error() string { return f.Message }
+
+// Hello is the agent's first word to an owner.
+type Hello struct {
+	Keys Keys `json:"keys"`
+	// Evidence is a report or quote whose report data is Keys.BindChannel.
+	Evidence []byte `json:"evidence"`
+}
+
+// Job tells the agent what the digest in its report stands for.
+type Job struct {
+	Manifest []byte `json:"manifest"`
+	// Disclosure opens the inputs and the environment. Secrets come by Release.
+	Disclosure manifest.Disclosure `json:"disclosure"`
+	WantOutput bool                `json:"want_output"`
+	// Size is the terminal's, if the manifest asks for one.
+	Size Resize `json:"size"`
+}
+
+// Challenge asks for evidence over a broker's nonce.
+type Challenge struct {
+	Broker manifest.Bytes32 `json:"broker"`
+	Nonce  manifest.Bytes32 `json:"nonce"`
+}
+
+// Evidence answers a Challenge. Its report data is Keys.BindRelease.
+type Evidence struct {
+	Evidence []byte `json:"evidence"`
+}
+
+// Started says that the inputs are in place and the workload is on its way.
+type Started struct{}
+
+// Signal asks that the workload be sent a signal, by its number on Linux.
+type Signal struct {
+	Number uint8 `json:"number"`
+}
+
+// Resize gives the size of the terminal.
+type Resize struct {
+	Rows    uint16 `json:"rows"`
+	Columns uint16 `json:"columns"`
+}
+
+// An Outcome says how a workload ended.
+type Outcome string
+
+// The outcomes.
+const (
+	Exited        Outcome = "exited"
+	Signaled      Outcome = "signaled"
+	TimedOut      Outcome = "timed_out"
+	OutOfMemory   Outcome = "out_of_memory"
+	NotFound      Outcome = "not_found"
+	CannotExecute Outcome = "cannot_execute"
+)
+
+// Exit says that the workload and all that it started are gone.
+type Exit struct {
+	Outcome Outcome `json:"outcome"`
+	// Code is the status for Exited, and the signal for Signaled.
+	Code uint8 `json:"code"`
+	// Detail says why the command did not start.
+	Detail string `json:"detail,omitempty"`
+	// HasOutput says that /out is not empty.
+	HasOutput  bool  `json:"has_output"`
+	CPUMicros  int64 `json:"cpu_us"`
+	PeakMemory int64 `json:"peak_memory"`
+}
+
+func (*Failure) frameType() Type   { return typeFailure }
+func (*Ready) frameType() Type     { return typeReady }
+func (*Hello) frameType() Type     { return typeHello }
+func (*Job) frameType() Type       { return typeJob }
+func (*Challenge) frameType() Type { return typeChallenge }
+func (*Evidence) frameType() Type  { return typeEvidence }
+func (*Release) frameType() Type   { return typeRelease }
+func (*Started) frameType() Type   { return typeStarted }
+func (*Signal) frameType() Type    { return typeSignal }
+func (*Resize) frameType() Type    { return typeResize }
+func (*Exit) frameType() Type      { return typeExit }
+func (*Account) frameType() Type   { return typeAccount }

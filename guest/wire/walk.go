@@ -1,0 +1,144 @@
+package wire
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"slices"
+
+	"github.com/cloister/cloister/attest/manifest"
+)
+
+// Limits of one tree. Beyond them an entry is Skipped.
+const (
+	maxPath  = 4000
+	maxDepth = 128
+)
+
+// Skipped is the kind of an entry that cannot be carried, such as a socket. It
+// is sent so that the receiver can say what is missing.
+const Skipped manifest.Kind = '-'
+
+// An Entry is one file, folder or link of a tree.
+type Entry struct {
+	Kind manifest.Kind
+	// Path is relative to the tree's root, which is ".".
+	Path string
+	// Size is that of a file.
+	Size int64
+	// Target is that of a link, or the reason why the entry is Skipped.
+	Target string
+}
+
+// IsFile reports whether content comes with e.
+func (e Entry) IsFile() bool { return e.Kind == manifest.File || e.Kind == manifest.Executable }
+
+// A Visitor is given each entry of a tree in the order of manifest.Tree. content
+// is nil but for a file, and need not be read to its end.
+type Visitor func(e Entry, content io.Reader) error
+
+// Walk visits the file or folder at name. It follows no link but name itself.
+func Walk(name string, visit Visitor) error {
+	info, err := os.Stat(name)
+	switch {
+	case err != nil:
+		return err
+	case info.Mode().IsRegular():
+		return visitFile(".", func(string) (*os.File, error) { return os.Open(name) }, visit)
+	case !info.IsDir():
+		return errors.New("not a regular file or a folder")
+	}
+	root, err := os.OpenRoot(name)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = root.Close() }()
+	return walkFolder(root, ".", 0, visit)
+}
+
+func walkFolder(dir *os.Root, at string, depth int, visit Visitor) error {
+	if err := visit(Entry{Kind: manifest.Folder, Path: at}, nil); err != nil {
+		return err
+	}
+	f, err := dir.Open(".")
+	if err != nil {
+		return err
+	}
+	names, err := f.Readdirnames(0)
+	if err := errors.Join(err, f.Close()); err != nil {
+		return err
+	}
+	slices.Sort(names)
+	for _, name := range names {
+		if err := walkEntry(dir, path.Join(at, name), depth+1, visit); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func walkEntry(dir *os.Root, at string, depth int, visit Visitor) error {
+	name := path.Base(at)
+	info, err := dir.Lstat(name)
+	switch {
+	case err != nil:
+		return err
+	case len(at) > maxPath || depth > maxDepth:
+		return visit(Entry{Kind: Skipped, Path: at, Target: "its path is too long or too deep"}, nil)
+	case info.Mode().IsRegular():
+		return visitFile(at, dir.Open, visit)
+	case info.Mode()&fs.ModeSymlink != 0:
+		target, err := dir.Readlink(name)
+		if err != nil {
+			return err
+		}
+		return visit(Entry{Kind: manifest.Link, Path: at, Target: target}, nil)
+	case !info.IsDir():
+		return visit(Entry{Kind: Skipped, Path: at, Target: "it is not a file, folder or link"}, nil)
+	}
+	sub, err := dir.OpenRoot(name)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = sub.Close() }()
+	return walkFolder(sub, at, depth, visit)
+}
+
+func visitFile(at string, open func(string) (*os.File, error), visit Visitor) error {
+	f, err := open(path.Base(at))
+	if err != nil {
+		return err
+	}
+	defer func() { _ = f.Close() }()
+	info, err := f.Stat()
+	if err != nil {
+		return err
+	}
+	e := Entry{Kind: manifest.File, Path: at, Size: info.Size()}
+	if info.Mode()&0o100 != 0 {
+		e.Kind = manifest.Executable
+	}
+	return visit(e, &sized{r: f, left: e.Size, short: fmt.Errorf("%s shrank while it was being read", f.Name())})
+}
+
+// sized reads exactly left bytes of r, and fails with short if they are not there.
+type sized struct {
+	r     io.Reader
+	left  int64
+	short error
+}
+
+func (s *sized) Read(p []byte) (int, error) {
+	if s.left == 0 {
+		return 0, io.EOF
+	}
+	n, err := s.r.Read(p[:min(int64(len(p)), s.left)])
+	s.left -= int64(n)
+	if err == io.EOF && s.left > 0 {
+		err = s.short
+	}
+	return n, err
+}

@@ -1,0 +1,196 @@
+// Package document reads YAML that a person typed. It forgives the ways in
+// which editors save text, never lets YAML guess a value's type, and collects
+// every fault with its line rather than stopping at the first.
+package document
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+	"golang.org/x/text/encoding"
+	"golang.org/x/text/encoding/unicode"
+)
+
+const (
+	// MaxSize bounds a document, in bytes.
+	MaxSize = 1 << 20
+	// maxNodes and maxExpanded bound it once its aliases are expanded.
+	maxNodes    = 200_000
+	maxExpanded = 8 * MaxSize
+	maxDepth    = 32
+	// maxFaults is more than anyone reads.
+	maxFaults = 50
+)
+
+// A Document is one YAML file and the faults found in it so far.
+type Document struct {
+	name   string
+	faults []fault
+}
+
+type fault struct {
+	line int
+	text string
+}
+
+// Read parses data. Its error is for text that is not one YAML document. Faults
+// in the values are gathered as they are read, and reported by Err.
+func Read(name string, data []byte) (*Document, Value, error) {
+	d := &Document{name: name}
+	root := d.parse(data)
+	if err := d.Err(); err != nil {
+		return nil, Value{}, err
+	}
+	return d, Value{doc: d, node: root, line: root.Line}, nil
+}
+
+// Err lists the faults, one a line, as "FILE:LINE: what is wrong".
+func (d *Document) Err() error {
+	slices.SortStableFunc(d.faults, func(a, b fault) int { return a.line - b.line })
+	var errs []error
+	for i, f := range d.faults {
+		if i == maxFaults {
+			errs = append(errs, fmt.Errorf("%s: and %d more faults", d.name, len(d.faults)-i))
+			break
+		}
+		errs = append(errs, errors.New(d.place(f.line)+": "+f.text))
+	}
+	return errors.Join(errs...)
+}
+
+func (d *Document) place(line int) string {
+	if line == 0 {
+		return d.name
+	}
+	return d.name + ":" + strconv.Itoa(line)
+}
+
+func (d *Document) faultf(line int, format string, args ...any) {
+	d.faults = append(d.faults, fault{line, fmt.Sprintf(format, args...)})
+}
+
+func (d *Document) parse(data []byte) *yaml.Node {
+	if len(data) > MaxSize {
+		d.faultf(0, "is larger than %d MiB", MaxSize>>20)
+		return nil
+	}
+	text := d.decode(data)
+	if len(d.faults) > 0 {
+		return nil
+	}
+	var root *yaml.Node
+	for dec := yaml.NewDecoder(strings.NewReader(text)); ; {
+		var doc yaml.Node
+		if err := dec.Decode(&doc); errors.Is(err, io.EOF) {
+			break
+		} else if err != nil {
+			d.syntaxFault(text, err)
+			return nil
+		}
+		switch next := doc.Content[0]; {
+		case isNull(next): // a stray "---"
+		case root != nil:
+			d.faultf(doc.Line, `a second document starts here; keep one to a file and remove the "---"`)
+			return nil
+		default:
+			root = next
+		}
+	}
+	if root == nil {
+		d.faultf(0, "is empty")
+		return nil
+	}
+	if !new(expansion).fits(root, 0) {
+		d.faultf(0, "is nested too deeply, or its aliases expand too far; write the values out")
+	}
+	return root
+}
+
+// decode returns data as UTF-8 with Unix line ends. A byte that is not UTF-8
+// becomes U+FFFD, which is harmless in a comment and a fault in a value.
+func (d *Document) decode(data []byte) string {
+	var enc encoding.Encoding = unicode.UTF8BOM
+	switch {
+	case len(data) < 2:
+	case bytes.HasPrefix(data, []byte("\xff\xfe")), data[0] != 0 && data[1] == 0:
+		enc = unicode.UTF16(unicode.LittleEndian, unicode.UseBOM)
+	case bytes.HasPrefix(data, []byte("\xfe\xff")), data[0] == 0 && data[1] != 0:
+		enc = unicode.UTF16(unicode.BigEndian, unicode.UseBOM)
+	}
+	decoded, err := enc.NewDecoder().Bytes(data)
+	if err != nil {
+		d.faultf(0, "is not text: %v", err)
+		return ""
+	}
+	text := strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(decoded))
+	text = strings.TrimRight(strings.TrimLeft(text, "\ufeff"), "\x1a")
+	lines := strings.Split(text, "\n")
+	for i, line := range lines {
+		// Trailing tabs are invisible, and YAML refuses them on a blank line.
+		lines[i] = strings.TrimRight(line, " \t\u00a0")
+		// YAML ends a comment at these, where an editor shows no line break,
+		// or they make a reviewer see the text in another order.
+		if at := strings.IndexFunc(line, hidden); at >= 0 {
+			d.faultf(i+1, "holds the invisible character %U; remove it, or save the file as plain text", []rune(line[at:])[0])
+			return ""
+		}
+		if indent := line[:len(line)-len(strings.TrimLeft(line, " \t\u00a0"))]; lines[i] != "" && strings.Contains(indent, "\u00a0") {
+			d.faultf(i+1, "is indented with no-break spaces, as text copied from a web page often is; use ordinary spaces")
+			return ""
+		}
+	}
+	return strings.Join(lines, "\n") + "\n"
+}
+
+func hidden(r rune) bool {
+	return r < ' ' && r != '\t' || r >= 0x7f && r <= 0x9f || r >= 0x2028 && r <= 0x202e || r >= 0x2066 && r <= 0x2069
+}
+
+var (
+	yamlPlace = regexp.MustCompile(`^yaml: (?:line (\d+): )?`)
+	tabIndent = regexp.MustCompile(`(?m)^ *\t`)
+)
+
+func (d *Document) syntaxFault(text string, err error) {
+	if at := tabIndent.FindStringIndex(text); at != nil {
+		d.faultf(strings.Count(text[:at[0]], "\n")+1, "is indented with a tab, which YAML forbids; use spaces")
+		return
+	}
+	line, problem := 0, err.Error()
+	if m := yamlPlace.FindStringSubmatch(problem); m != nil {
+		line, _ = strconv.Atoi(m[1]) // zero where YAML names no line
+		problem = problem[len(m[0]):]
+	}
+	d.faultf(line, `not valid YAML: %s; check the indentation near here, and quote text that starts with "*" or holds ": "`, problem)
+}
+
+// An expansion counts what a reader who follows every alias would visit.
+type expansion struct{ nodes, bytes int }
+
+func (e *expansion) fits(n *yaml.Node, depth int) bool {
+	e.nodes++
+	e.bytes += len(n.Value)
+	if e.nodes > maxNodes || e.bytes > maxExpanded || depth > maxDepth {
+		return false
+	}
+	if n.Kind == yaml.AliasNode {
+		return e.fits(n.Alias, depth+1)
+	}
+	for _, child := range n.Content {
+		if !e.fits(child, depth+1) {
+			return false
+		}
+	}
+	return true
+}
+
+func isNull(n *yaml.Node) bool {
+	return n.Kind == yaml.ScalarNode && n.Style == 0 && n.Value == ""
+}

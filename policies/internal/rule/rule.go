@@ -1,0 +1,155 @@
+// Package rule compiles and evaluates a policy's CEL expressions. Nothing here
+// runs, and no CEL environment is built, for a policy that has none.
+package rule
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"strings"
+
+	"cel.dev/cel-go/cel"
+	"cel.dev/cel-go/common/types"
+	"cel.dev/cel-go/ext"
+
+	"github.com/cloister/cloister/policies/internal/document"
+)
+
+const (
+	// maxCost stops a rule, whose input may be an adversary's, after about this
+	// many steps.
+	maxCost  = 100_000
+	maxRules = 100
+	// maxLength bounds an expression, in characters.
+	maxLength = 4096
+)
+
+// A Variable is something that a rule may read.
+type Variable struct {
+	declaration func(name string) cel.EnvOption
+	// value is what CEL's own interfaces take: a Go value, or a func() any.
+	value any
+}
+
+// Variables maps names such as "claims.vmpl" to what they hold.
+type Variables map[string]Variable
+
+// Value lists the types that a Variable may have.
+type Value interface {
+	bool | int64 | string | []string | map[string]string | map[string]int64
+}
+
+// Of returns a variable that holds v.
+func Of[T Value](v T) Variable { return Maybe(v, nil) }
+
+// Maybe is Of for a value that may be unknown, in which case err says why. A
+// rule whose answer depends on an unknown value fails.
+func Maybe[T Value](v T, err error) Variable {
+	variable := Variable{value: v, declaration: func(name string) cel.EnvOption {
+		switch any(v).(type) {
+		case bool:
+			return cel.Variable(name, cel.BoolType)
+		case int64:
+			return cel.Variable(name, cel.IntType)
+		case string:
+			return cel.Variable(name, cel.StringType)
+		case []string:
+			return cel.Variable(name, cel.ListType(cel.StringType))
+		case map[string]string:
+			return cel.Variable(name, cel.MapType(cel.StringType, cel.StringType))
+		}
+		return cel.Variable(name, cel.MapType(cel.StringType, cel.IntType))
+	}}
+	if err != nil {
+		// CEL labels an error value in place, so each reading gets its own.
+		variable.value = func() any { return types.WrapErr(err) }
+	}
+	return variable
+}
+
+// A Rule is one expression that must be true.
+type Rule struct {
+	// Says is the author's account of the rule, for people.
+	Says    string
+	program cel.Program
+}
+
+// Read compiles a list of rules against the names and types of variables.
+func Read(list document.Value, variables func() Variables) []Rule {
+	items := list.List()
+	if len(items) == 0 {
+		return nil
+	}
+	if len(items) > maxRules {
+		list.Faultf("has %d rules, and the limit is %d", len(items), maxRules)
+		return nil
+	}
+	options := []cel.EnvOption{
+		ext.Strings(), ext.Sets(), cel.ParserExpressionSizeLimit(maxLength),
+		cel.ASTValidators(cel.ValidateRegexLiterals()),
+	}
+	for name, v := range variables() {
+		options = append(options, v.declaration(name))
+	}
+	env, err := cel.NewEnv(options...)
+	if err != nil {
+		list.Faultf("cannot prepare CEL: %v", err)
+		return nil
+	}
+	var rules []Rule
+	for _, item := range items {
+		f := item.Fields("says", "cel")
+		says, _ := f.Need("says", "say in plain words what the rule requires").Text()
+		source := f.Need("cel", "give an expression that must be true")
+		if text, ok := source.Text(); ok {
+			rules = append(rules, Rule{Says: says, program: compile(env, source, text)})
+		}
+	}
+	return rules
+}
+
+func compile(env *cel.Env, source document.Value, text string) cel.Program {
+	ast, issues := env.Compile(text)
+	if issues.Err() != nil {
+		first := issues.Errors()[0]
+		problem := strings.TrimSuffix(first.Message, " (in container '')")
+		if strings.HasPrefix(problem, "undeclared reference") {
+			problem += "; docs/policies.md lists what a rule in this place can read"
+		}
+		source.Faultf("at character %d: %s", first.Location.Column()+1, problem)
+		return nil
+	}
+	if !ast.OutputType().IsExactType(cel.BoolType) {
+		source.Faultf("gives %s, and a rule must give true or false; compare it with something", ast.OutputType())
+		return nil
+	}
+	program, err := env.Program(ast, cel.CostLimit(maxCost))
+	if err != nil {
+		source.Faultf("%v", err)
+	}
+	return program
+}
+
+// ErrUnknown is wrapped by the errors given to Maybe.
+var ErrUnknown = errors.New("not known")
+
+// Holds evaluates r, and says in a few words how that went.
+func (r Rule) Holds(sets ...Variables) (ok bool, outcome string) {
+	all := Variables{}
+	for _, set := range sets {
+		maps.Copy(all, set)
+	}
+	values := make(map[string]any, len(all))
+	for name, v := range all {
+		values[name] = v.value
+	}
+	result, _, err := r.program.Eval(values)
+	switch {
+	case err == nil:
+		return result == types.True, fmt.Sprint(result == types.True)
+	case errors.Is(err, ErrUnknown), strings.Contains(err.Error(), "cost limit"):
+		return false, "no answer: " + err.Error()
+	}
+	// CEL's own message may quote a disclosed value, and verdicts are logged.
+	return false, "no answer: it met a missing key or item, or a value it cannot convert"
+}

@@ -1,0 +1,233 @@
+package terms
+
+import (
+	"fmt"
+	"io/fs"
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/policies/internal/document"
+)
+
+// The prefixes of what manifest.Tree.Sum returns.
+const (
+	filePrefix = "sha256:"
+	treePrefix = "tree-sha256:"
+)
+
+// inputs are the files and folders that a job may bring.
+type inputs struct {
+	anything bool
+	// code is pinned by content. data may have any content.
+	code, data []input
+}
+
+type input struct {
+	name string
+	// pattern is set for data whose name has a "*".
+	pattern    *regexp.Regexp
+	digests    []string
+	executable bool
+	folder     bool
+	optional   bool
+}
+
+func readInputs(v document.Value) inputs {
+	in := inputs{anything: v.Is("any")}
+	if in.anything {
+		return in
+	}
+	seen := map[string]bool{}
+	for _, item := range v.List() {
+		f := item.Fields("code", "data", "digest", "executable", "folder", "optional")
+		if !item.IsMap() {
+			continue
+		}
+		one := input{executable: f.Get("executable").Bool(), folder: f.Get("folder").Bool(), optional: f.Get("optional").Bool()}
+		switch code, data := f.Get("code"), f.Get("data"); {
+		case code.Present() == data.Present():
+			item.Faultf(`give either "code: NAME" with its digest, or "data: NAME"`)
+		case code.Present():
+			one.name = readInputName(code)
+			for _, digest := range f.Need("digest", `give what sha256sum prints, or use "data:" for content that may vary`).Some() {
+				one.digests = append(one.digests, readDigest(digest))
+			}
+			if one.folder {
+				f.Get("folder").Faultf("applies to data only; a digest already says whether code is a folder")
+			}
+			in.code = append(in.code, one)
+		default:
+			one.name = readInputName(data)
+			one.pattern = readPattern(data, one.name)
+			if f.Get("digest").Present() {
+				f.Get("digest").Faultf(`data may have any content; write "code:" to pin it`)
+			}
+			in.data = append(in.data, one)
+		}
+		if seen[one.name] && one.name != "" {
+			item.Faultf("%s is listed twice; keep one", document.Quote(one.name))
+		}
+		seen[one.name] = true
+	}
+	return in
+}
+
+func readInputName(v document.Value) string {
+	name, ok := v.Text()
+	if !ok {
+		return ""
+	}
+	if name = path.Clean(name); !isInputName(name) {
+		v.Faultf("want a path within /sandbox, such as redact.py, got %s", document.Quote(name))
+	}
+	return name
+}
+
+func isInputName(name string) bool { return fs.ValidPath(name) && name != "." }
+
+func readDigest(v document.Value) string {
+	text, ok := v.Text()
+	if !ok {
+		return ""
+	}
+	text, prefix := strings.ToLower(text), filePrefix
+	if strings.HasPrefix(text, treePrefix) {
+		prefix = treePrefix
+	}
+	return fmt.Sprintf("%s%x", prefix, v.HexIn(strings.TrimPrefix(text, prefix), "a SHA-256 digest", 32))
+}
+
+// readPattern compiles a name with "*" in it. A pattern must fix the ending,
+// or else it would admit a file such as csv.py that shadows pinned code.
+func readPattern(v document.Value, name string) *regexp.Regexp {
+	if !strings.Contains(name, "*") {
+		return nil
+	}
+	if ending := path.Ext(name); len(ending) < 2 || strings.Contains(ending, "*") {
+		v.Faultf(`%s could match code such as sitecustomize.py; fix the ending, as in "*.csv", or write "inputs: any"`, document.Quote(name))
+	}
+	parts := strings.Split(name, "/")
+	for i, part := range parts {
+		// A name that starts with "." is configuration, and one with "-" an option.
+		if rest, wild := strings.CutPrefix(part, "*"); wild {
+			parts[i] = `[^/.\-][^/]*` + strings.ReplaceAll(regexp.QuoteMeta(rest), `\*`, `[^/]*`)
+		} else {
+			parts[i] = strings.ReplaceAll(regexp.QuoteMeta(part), `\*`, `[^/]*`)
+		}
+	}
+	pattern, err := regexp.Compile("^" + strings.Join(parts, "/") + "$")
+	if err != nil {
+		v.Faultf("the pattern is too long")
+	}
+	return pattern
+}
+
+// find returns the condition for a name. An exact name beats a pattern, so no
+// pattern can loosen pinned code.
+func (in inputs) find(name string) *input {
+	for _, set := range [][]input{in.code, in.data} {
+		if i := slices.IndexFunc(set, func(c input) bool { return c.pattern == nil && c.name == name }); i >= 0 {
+			return &set[i]
+		}
+	}
+	if i := slices.IndexFunc(in.data, func(c input) bool { return c.pattern != nil && c.pattern.MatchString(name) }); i >= 0 {
+		return &in.data[i]
+	}
+	return nil
+}
+
+func (in inputs) judge(given []manifest.Input, d manifest.Disclosure) Finding {
+	if in.anything {
+		return Finding{Name: "inputs", OK: true, Expected: "any", Actual: fmt.Sprint(len(given), " given")}
+	}
+	var names, problems []string
+	count, used := map[string]int{}, map[string]bool{}
+	for i, g := range given {
+		name, ok := d.Open(g.Name)
+		if !ok {
+			problems = append(problems, fmt.Sprintf("number %d has its name withheld", i+1))
+			continue
+		}
+		names = append(names, name)
+		count[name]++
+		c := in.find(name)
+		if c == nil || !isInputName(name) {
+			problems = append(problems, document.Quote(name)+" is not in the policy")
+			continue
+		}
+		used[c.name] = true
+		if problem := c.judge(g, d); problem != "" {
+			problems = append(problems, document.Quote(name)+" "+problem)
+		}
+	}
+	for _, name := range names {
+		if isInputName(name) && overlaps(name, count) {
+			problems = append(problems, document.Quote(name)+" repeats another input, or lies inside one")
+		}
+	}
+	var expected []string
+	for _, c := range slices.Concat(in.code, in.data) {
+		expected = append(expected, c.name)
+		if !c.optional && !used[c.name] {
+			problems = append(problems, document.Quote(c.name)+" is missing")
+		}
+	}
+	return Finding{Name: "inputs", OK: true, Expected: list(expected), Actual: list(names)}.unless("input", problems)
+}
+
+// overlaps reports whether name could add to or replace another input's content.
+func overlaps(name string, count map[string]int) bool {
+	for i := range len(name) {
+		if name[i] == '/' && count[name[:i]] > 0 {
+			return true
+		}
+	}
+	return count[name] > 1
+}
+
+func (c *input) judge(given manifest.Input, d manifest.Disclosure) (problem string) {
+	pinned := len(c.digests) > 0
+	content, opened := d.Open(given.Content)
+	switch {
+	case given.Executable && !c.executable:
+		return "is executable, which the policy does not allow"
+	case pinned && !given.Executable && c.executable:
+		return "is not executable, as the policy has it"
+	case !pinned && c.folder:
+		return ""
+	case !opened:
+		return "has its digest withheld"
+	case pinned && !slices.Contains(c.digests, content):
+		return fmt.Sprintf("has digest %s, not %s", document.Quote(content), strings.Join(c.digests, " or "))
+	case !pinned && !strings.HasPrefix(content, filePrefix):
+		// A link could point the job's code at a secret.
+		return "is a folder or a link, and the policy allows only a file"
+	}
+	return ""
+}
+
+// LooksLikeCode reports whether an input's name suggests that something will
+// load it. It feeds warnings and first drafts only, so it need not be complete.
+func LooksLikeCode(name string) bool {
+	return strings.HasPrefix(path.Base(name), ".") || slices.Contains(strings.Fields(
+		".py .pyc .pyw .pyz .pth .ipynb .so .sh .bash .js .mjs .cjs .ts .rb .pl .pm .php .lua .r .jl .jar .class .wasm .whl .egg .pkl .pickle .sql .awk .go .c"),
+		strings.ToLower(path.Ext(name)))
+}
+
+func (in inputs) weaknesses() []string {
+	if in.anything {
+		return []string{"inputs: any lets the job's owner add code, such as sitecustomize.py"}
+	}
+	var weak []string
+	for _, c := range in.data {
+		if c.executable || LooksLikeCode(c.name) {
+			weak = append(weak, "inputs: "+document.Quote(c.name)+" looks like code but is listed as data, so it may hold anything")
+		} else if c.folder {
+			weak = append(weak, "inputs: the folder "+document.Quote(c.name)+" may hold anything, including code and links to secrets")
+		}
+	}
+	return weak
+}

@@ -1,0 +1,158 @@
+package terms
+
+import (
+	"fmt"
+	"math"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/policies/internal/document"
+)
+
+// Limits are judged from below as well as above: an owner who can stop a job
+// half way, for want of time or disk, chooses what it leaves behind.
+type limits map[string]span
+
+type span struct{ least, most int64 }
+
+// unbounded stands for the absence of a timeout.
+const unbounded = math.MaxInt64
+
+// A dimension is one field of manifest.Limits.
+type dimension struct {
+	key  string
+	of   func(manifest.Limits) int64
+	read func(document.Value) int64
+	show func(int64) string
+}
+
+var dimensions = []dimension{
+	{"cpus", func(l manifest.Limits) int64 { return int64(l.CPUs) }, readCount, showCount},
+	{"memory", func(l manifest.Limits) int64 { return l.Memory }, document.Value.Size, showSize},
+	{"disk", func(l manifest.Limits) int64 { return l.Disk }, document.Value.Size, showSize},
+	{"pids", func(l manifest.Limits) int64 { return int64(l.PIDs) }, readCount, showCount},
+	{"timeout", timeoutOf, readTimeout, showTimeout},
+}
+
+func readLimits(v document.Value) limits {
+	if v.Is("any") {
+		return nil
+	}
+	f, l := v.Fields("cpus", "memory", "disk", "pids", "timeout"), limits{}
+	for _, dim := range dimensions {
+		bound := f.Get(dim.key)
+		if dim.key != "timeout" {
+			bound = f.Need(dim.key, `give a value, {min: ..., max: ...} or "any"`)
+		}
+		l[dim.key] = dim.readSpan(bound)
+	}
+	return l
+}
+
+func (dim dimension) readSpan(v document.Value) span {
+	s := span{0, unbounded}
+	if v.Is("any") {
+		return s
+	}
+	if !v.IsMap() {
+		n := dim.read(v)
+		return span{n, n}
+	}
+	f := v.Fields("min", "max")
+	if f.Get("min").Present() {
+		s.least = dim.read(f.Get("min"))
+	}
+	if f.Get("max").Present() {
+		s.most = dim.read(f.Get("max"))
+	}
+	if s == (span{0, unbounded}) {
+		v.Faultf(`give min or max, or write "any"`)
+	} else if s.least > s.most {
+		v.Faultf("min is above max, which would refuse everything")
+	}
+	return s
+}
+
+func (l limits) judge(given manifest.Limits) Finding {
+	var expected, problems []string
+	for _, dim := range dimensions {
+		s, bounded := l[dim.key]
+		if !bounded || s == (span{0, unbounded}) {
+			continue
+		}
+		expected = append(expected, dim.key+" "+dim.showSpan(s))
+		if n := dim.of(given); n < s.least || n > s.most {
+			problems = append(problems, fmt.Sprintf("%s is %s, and the policy has %s", dim.key, dim.show(n), dim.showSpan(s)))
+		}
+	}
+	if len(expected) == 0 {
+		expected = []string{"any"}
+	}
+	var actual []string
+	for _, pair := range ShowLimits(given) {
+		actual = append(actual, pair[0]+" "+pair[1])
+	}
+	return Finding{Name: "limits", OK: true, Expected: strings.Join(expected, ", "), Actual: strings.Join(actual, ", ")}.unless("the limit on", problems)
+}
+
+// ShowLimits returns each key and value of l as a policy spells them.
+func ShowLimits(l manifest.Limits) [][2]string {
+	var pairs [][2]string
+	for _, dim := range dimensions {
+		pairs = append(pairs, [2]string{dim.key, dim.show(dim.of(l))})
+	}
+	return pairs
+}
+
+func (dim dimension) showSpan(s span) string {
+	switch {
+	case s.least == s.most:
+		return dim.show(s.least)
+	case s.least == 0:
+		return "at most " + dim.show(s.most)
+	case s.most == unbounded:
+		return "at least " + dim.show(s.least)
+	}
+	return dim.show(s.least) + " to " + dim.show(s.most)
+}
+
+func readCount(v document.Value) int64 { return int64(v.Uint(math.MaxInt32)) }
+
+func showCount(n int64) string { return strconv.FormatInt(n, 10) }
+
+func showSize(n int64) string {
+	unit := ""
+	for _, next := range []string{"K", "M", "G", "T"} {
+		if n == 0 || n%1024 != 0 {
+			break
+		}
+		n, unit = n/1024, next
+	}
+	return showCount(n) + unit
+}
+
+func timeoutOf(l manifest.Limits) int64 {
+	if l.TimeoutMS == 0 {
+		return unbounded
+	}
+	return l.TimeoutMS
+}
+
+func readTimeout(v document.Value) int64 {
+	if !v.Present() || v.Is("unset") {
+		return unbounded
+	}
+	return v.Duration().Milliseconds()
+}
+
+func showTimeout(ms int64) string {
+	switch {
+	case ms == unbounded:
+		return "unset"
+	case ms > math.MaxInt64/int64(time.Millisecond):
+		return showCount(ms) + "ms"
+	}
+	return (time.Duration(ms) * time.Millisecond).String()
+}

@@ -1,0 +1,138 @@
+// Package terms reads and judges a policy's conditions on a manifest. They are
+// closed: whatever they do not allow must be absent or at its default.
+package terms
+
+import (
+	"slices"
+
+	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/policies/internal/document"
+	"github.com/cloister/cloister/policies/internal/rule"
+)
+
+// Terms are the conditions under a policy's "manifest" key.
+type Terms struct {
+	image, owner   choice
+	command        commands
+	skipEntrypoint choice
+	workdir        choice
+	env, labels    table
+	secrets        table
+	inputs         inputs
+	limits         limits
+	egress         []manifest.Egress
+	recipients     choice
+	interactive    bool
+	terminal       bool
+	rules          []rule.Rule
+}
+
+// Read reads conditions. claims declares what their rules may read besides
+// the manifest.
+func Read(v document.Value, claims func() rule.Variables) *Terms {
+	f := v.Fields("image", "command", "skip_entrypoint", "workdir", "env", "inputs", "secrets", "egress",
+		"recipients", "interactive", "terminal", "limits", "labels", "owner", "rules")
+	t := &Terms{
+		image:          readChoice(f.Need("image", `give a root hash from "cloister image hash", or write "image: any"`), readRootHash),
+		command:        readCommands(f.Need("command", `give a list such as [python3, redact.py], or write "command: any"`)),
+		skipEntrypoint: readChoice(f.Get("skip_entrypoint"), readSwitch),
+		workdir:        readChoice(f.Get("workdir"), readWorkdir),
+		env:            readTable(f.Get("env"), readText),
+		inputs:         readInputs(f.Get("inputs")),
+		secrets:        readTable(f.Get("secrets"), readSecretSource),
+		egress:         readEgress(f.Get("egress")),
+		recipients:     readChoice(f.Get("recipients"), readRecipient),
+		interactive:    f.Get("interactive").Bool(),
+		terminal:       f.Get("terminal").Bool(),
+		limits:         readLimits(f.Need("limits", `give cpus, memory, disk and pids, or write "limits: any"`)),
+		labels:         readTable(f.Get("labels"), readText),
+		owner:          choice{anything: true},
+	}
+	if owner := f.Get("owner"); owner.Present() {
+		t.owner = readChoice(owner, readKey)
+	}
+	if t.terminal && !t.interactive {
+		f.Get("terminal").Faultf(`a terminal is interactive; add "interactive: true" or remove this line`)
+	}
+	t.rules = rule.Read(f.Get("rules"), func() rule.Variables {
+		all := claims()
+		for name, v := range variables(new(manifest.Manifest), nil) {
+			all[name] = v
+		}
+		return all
+	})
+	return t
+}
+
+// A Finding is the outcome of one condition.
+type Finding struct {
+	// Name is the condition's key.
+	Name             string
+	OK               bool
+	Expected, Actual string
+	// Problem says what is wrong when OK is false.
+	Problem string
+}
+
+// Judge applies every condition. No finding holds the value of an environment
+// variable or the digest of a data input, because findings are logged.
+func (t *Terms) Judge(m *manifest.Manifest, d manifest.Disclosure, claims func() rule.Variables) []Finding {
+	findings := []Finding{
+		t.image.judge("image", m.Image.RootHash.String()),
+		t.command.judge(m.Command),
+		t.skipEntrypoint.judge("skip_entrypoint", switchText(m.SkipEntrypoint)),
+		t.workdir.judge("workdir", m.WorkDir),
+		t.env.judge("env", "environment variable", environment(m, d)),
+		t.inputs.judge(m.Inputs, d),
+		t.secrets.judge("secrets", "secret", secretSources(m)),
+		judgeEgress(t.egress, m.Egress),
+		judgeRecipients(t.recipients, m.Recipients),
+		judgePermission("interactive", t.interactive, m.Interactive, "the job is interactive"),
+		judgePermission("terminal", t.terminal, m.Terminal, "the job has a terminal"),
+		t.limits.judge(m.Limits),
+		t.labels.judge("labels", "label", labels(m)),
+		t.owner.judge("owner", m.Owner.String()),
+	}
+	if f := judgeRemainder(m); !f.OK {
+		findings = append(findings, f)
+	}
+	if len(t.rules) > 0 {
+		findings = append(findings, JudgeRules(t.rules, claims(), variables(m, d))...)
+	}
+	return findings
+}
+
+// JudgeRules gives one finding for each rule.
+func JudgeRules(rules []rule.Rule, variables ...rule.Variables) []Finding {
+	var findings []Finding
+	for _, r := range rules {
+		ok, outcome := r.Holds(variables...)
+		findings = append(findings, Finding{"rule", ok, r.Says, outcome, "a rule is not met: " + r.Says})
+	}
+	return findings
+}
+
+// Weaknesses lists the ways in which t lets a job's owner choose the code or
+// carry data away.
+func (t *Terms) Weaknesses() []string {
+	var weak []string
+	add := func(when bool, text string) {
+		if when {
+			weak = append(weak, text)
+		}
+	}
+	add(t.image.anything, "image: any lets the job's owner choose the code")
+	add(t.command.anything, "command: any lets the job's owner choose the code")
+	add(t.workdir.anything, "workdir: any lets the job's owner change which files the command finds")
+	add(t.skipEntrypoint.anything, "skip_entrypoint: any lets the job's owner bypass the image's entrypoint")
+	add(t.env.anything, "env: any lets the job's owner change the code, through PYTHONPATH or LD_PRELOAD for example")
+	for _, name := range t.env.names {
+		add(t.env.choices[name].anything && loadsCode(name), "env: a free value for "+document.Quote(name)+" lets the job's owner change the code")
+	}
+	weak = append(weak, t.inputs.weaknesses()...)
+	add(t.interactive, "interactive: true lets the job's owner send commands and data that the manifest does not show")
+	add(t.recipients.anything, "recipients: any lets the job's owner choose who reads the output")
+	add(slices.ContainsFunc(t.egress, func(e manifest.Egress) bool { return e.HostVisible }),
+		"egress: host_visible lets the host read that traffic and answer in the destination's place")
+	return weak
+}

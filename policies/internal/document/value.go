@@ -35,6 +35,9 @@ func (v Value) IsList() bool { return v.node != nil && v.node.Kind == yaml.Seque
 // IsMap reports whether v has keys.
 func (v Value) IsMap() bool { return v.node != nil && v.node.Kind == yaml.MappingNode }
 
+// IsEmptyMap reports whether v is "{}".
+func (v Value) IsEmptyMap() bool { return v.IsMap() && len(v.node.Content) == 0 }
+
 // Is reports whether v is the keyword, unquoted. In quotes it is only text.
 func (v Value) Is(keyword string) bool {
 	return v.node != nil && v.node.Kind == yaml.ScalarNode && v.node.Style == 0 && v.node.Value == keyword

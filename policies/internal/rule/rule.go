@@ -5,7 +5,6 @@ package rule
 import (
 	"errors"
 	"fmt"
-	"maps"
 	"strings"
 
 	"cel.dev/cel-go/cel"
@@ -36,7 +35,7 @@ type Variables map[string]Variable
 
 // Value lists the types that a Variable may have.
 type Value interface {
-	bool | int64 | string | []string | map[string]string | map[string]int64
+	bool | int64 | string | []int64 | []string | map[string]string | map[string]int64
 }
 
 // Of returns a variable that holds v.
@@ -53,6 +52,8 @@ func Maybe[T Value](v T, err error) Variable {
 			return cel.Variable(name, cel.IntType)
 		case string:
 			return cel.Variable(name, cel.StringType)
+		case []int64:
+			return cel.Variable(name, cel.ListType(cel.IntType))
 		case []string:
 			return cel.Variable(name, cel.ListType(cel.StringType))
 		case map[string]string:
@@ -134,11 +135,7 @@ func compile(env *cel.Env, source document.Value, text string) cel.Program {
 var ErrUnknown = errors.New("not known")
 
 // Holds evaluates r, and says in a few words how that went.
-func (r Rule) Holds(sets ...Variables) (ok bool, outcome string) {
-	all := Variables{}
-	for _, set := range sets {
-		maps.Copy(all, set)
-	}
+func (r Rule) Holds(all Variables) (ok bool, outcome string) {
 	values := make(map[string]any, len(all))
 	for name, v := range all {
 		values[name] = v.value

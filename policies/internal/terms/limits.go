@@ -24,23 +24,46 @@ const unbounded = math.MaxInt64
 type dimension struct {
 	key  string
 	of   func(manifest.Limits) int64
+	set  func(*manifest.Limits, int64)
 	read func(document.Value) int64
 	show func(int64) string
 }
 
-var dimensions = []dimension{
-	{"cpus", func(l manifest.Limits) int64 { return int64(l.CPUs) }, readCount, showCount},
-	{"memory", func(l manifest.Limits) int64 { return l.Memory }, document.Value.Size, showSize},
-	{"disk", func(l manifest.Limits) int64 { return l.Disk }, document.Value.Size, showSize},
-	{"pids", func(l manifest.Limits) int64 { return int64(l.PIDs) }, readCount, showCount},
-	{"timeout", timeoutOf, readTimeout, showTimeout},
+var dimensions = []dimension{{
+	key: "cpus", read: readCount, show: showCount,
+	of:  func(l manifest.Limits) int64 { return int64(l.CPUs) },
+	set: func(l *manifest.Limits, n int64) { l.CPUs = int(n) },
+}, {
+	key: "memory", read: document.Value.Size, show: showSize,
+	of:  func(l manifest.Limits) int64 { return l.Memory },
+	set: func(l *manifest.Limits, n int64) { l.Memory = n },
+}, {
+	key: "disk", read: document.Value.Size, show: showSize,
+	of:  func(l manifest.Limits) int64 { return l.Disk },
+	set: func(l *manifest.Limits, n int64) { l.Disk = n },
+}, {
+	key: "pids", read: readCount, show: showCount,
+	of:  func(l manifest.Limits) int64 { return int64(l.PIDs) },
+	set: func(l *manifest.Limits, n int64) { l.PIDs = int(n) },
+}, {
+	key: "timeout", read: readTimeout, show: showTimeout,
+	of:  timeoutOf,
+	set: func(l *manifest.Limits, n int64) { l.TimeoutMS = n },
+}}
+
+func limitKeys() []string {
+	var keys []string
+	for _, dim := range dimensions {
+		keys = append(keys, dim.key)
+	}
+	return keys
 }
 
 func readLimits(v document.Value) limits {
 	if v.Is("any") {
 		return nil
 	}
-	f, l := v.Fields("cpus", "memory", "disk", "pids", "timeout"), limits{}
+	f, l := v.Fields(limitKeys()...), limits{}
 	for _, dim := range dimensions {
 		bound := f.Get(dim.key)
 		if dim.key != "timeout" {

@@ -27,11 +27,14 @@ type Terms struct {
 	rules          []rule.Rule
 }
 
-// Read reads conditions. claims declares what their rules may read besides
-// the manifest.
-func Read(v document.Value, claims func() rule.Variables) *Terms {
-	f := v.Fields("image", "command", "skip_entrypoint", "workdir", "env", "inputs", "secrets", "egress",
-		"recipients", "interactive", "terminal", "limits", "labels", "owner", "rules")
+var keys = []string{
+	"image", "command", "skip_entrypoint", "workdir", "env", "inputs", "secrets", "egress",
+	"recipients", "interactive", "terminal", "limits", "labels", "owner",
+}
+
+// Read reads conditions.
+func Read(v document.Value) *Terms {
+	f := v.Fields(append(slices.Clone(keys), "rules")...)
 	t := &Terms{
 		image:          readChoice(f.Need("image", `give a root hash from "cloister image hash", or write "image: any"`), readRootHash),
 		command:        readCommands(f.Need("command", `give a list such as [python3, redact.py], or write "command: any"`)),
@@ -54,13 +57,7 @@ func Read(v document.Value, claims func() rule.Variables) *Terms {
 	if t.terminal && !t.interactive {
 		f.Get("terminal").Faultf(`a terminal is interactive; add "interactive: true" or remove this line`)
 	}
-	t.rules = rule.Read(f.Get("rules"), func() rule.Variables {
-		all := claims()
-		for name, v := range variables(new(manifest.Manifest), nil) {
-			all[name] = v
-		}
-		return all
-	})
+	t.rules = rule.Read(f.Get("rules"), func() rule.Variables { return variables(new(manifest.Manifest), nil) })
 	return t
 }
 
@@ -76,7 +73,7 @@ type Finding struct {
 
 // Judge applies every condition. No finding holds the value of an environment
 // variable or the digest of a data input, because findings are logged.
-func (t *Terms) Judge(m *manifest.Manifest, d manifest.Disclosure, claims func() rule.Variables) []Finding {
+func (t *Terms) Judge(m *manifest.Manifest, d manifest.Disclosure) []Finding {
 	findings := []Finding{
 		t.image.judge("image", m.Image.RootHash.String()),
 		t.command.judge(m.Command),
@@ -97,16 +94,16 @@ func (t *Terms) Judge(m *manifest.Manifest, d manifest.Disclosure, claims func()
 		findings = append(findings, f)
 	}
 	if len(t.rules) > 0 {
-		findings = append(findings, JudgeRules(t.rules, claims(), variables(m, d))...)
+		findings = append(findings, JudgeRules(t.rules, variables(m, d))...)
 	}
 	return findings
 }
 
 // JudgeRules gives one finding for each rule.
-func JudgeRules(rules []rule.Rule, variables ...rule.Variables) []Finding {
+func JudgeRules(rules []rule.Rule, variables rule.Variables) []Finding {
 	var findings []Finding
 	for _, r := range rules {
-		ok, outcome := r.Holds(variables...)
+		ok, outcome := r.Holds(variables)
 		findings = append(findings, Finding{"rule", ok, r.Says, outcome, "a rule is not met: " + r.Says})
 	}
 	return findings

@@ -1,0 +1,62 @@
+package policies
+
+import (
+	"fmt"
+	"reflect"
+	"strings"
+
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/policies/internal/rule"
+)
+
+// claimVariables shows a platform's claims to rules, under the names that they
+// have in JSON.
+func claimVariables(platform attest.Platform, c attest.Claims) rule.Variables {
+	all := rule.Variables{}
+	addVariables(all, "claims", reflect.ValueOf(c), nil)
+	for name := range all {
+		for _, other := range []attest.Platform{attest.SNP, attest.TDX, attest.TPM} {
+			if other != platform && strings.HasPrefix(name, "claims."+string(other)+".") {
+				delete(all, name)
+			}
+		}
+	}
+	return all
+}
+
+// addVariables adds v, or each of its fields. unknown is set within a part that
+// the evidence lacks, which must not read as zero.
+func addVariables(all rule.Variables, name string, v reflect.Value, unknown error) {
+	switch {
+	case v.Kind() == reflect.Pointer && v.IsNil():
+		addVariables(all, name, reflect.Zero(v.Type().Elem()), fmt.Errorf("%s is %w", name, rule.ErrUnknown))
+	case v.Kind() == reflect.Pointer:
+		addVariables(all, name, v.Elem(), unknown)
+	case v.Kind() == reflect.Struct:
+		for i := range v.NumField() {
+			if key, _, _ := strings.Cut(v.Type().Field(i).Tag.Get("json"), ","); key != "" && key != "-" {
+				addVariables(all, name+"."+key, v.Field(i), unknown)
+			}
+		}
+	case v.Kind() == reflect.String, v.Type() == reflect.TypeFor[attest.Hex](), v.Type() == reflect.TypeFor[attest.Bits]():
+		all[name] = rule.Maybe(fmt.Sprint(v), unknown)
+	case v.Kind() == reflect.Bool:
+		all[name] = rule.Maybe(v.Bool(), unknown)
+	case v.CanInt():
+		all[name] = rule.Maybe(v.Int(), unknown)
+	case v.CanUint():
+		all[name] = rule.Maybe(int64(min(v.Uint(), 1<<63-1)), unknown)
+	case v.Type() == reflect.TypeFor[[]int]():
+		var numbers []int64
+		for i := range v.Len() {
+			numbers = append(numbers, v.Index(i).Int())
+		}
+		all[name] = rule.Maybe(numbers, unknown)
+	case v.Kind() == reflect.Slice:
+		var items []string
+		for i := range v.Len() {
+			items = append(items, fmt.Sprint(v.Index(i)))
+		}
+		all[name] = rule.Maybe(items, unknown)
+	}
+}

@@ -1,0 +1,195 @@
+package bundle
+
+import (
+	"archive/tar"
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/cloister/cloister/attest/measure"
+	"github.com/cloister/cloister/launcher/bundle/internal/debian"
+	"github.com/cloister/cloister/launcher/bundle/internal/initrd"
+	"github.com/cloister/cloister/launcher/bundle/internal/rootfs"
+	"github.com/cloister/cloister/launcher/image"
+	"github.com/cloister/cloister/launcher/internal/cache"
+)
+
+// build makes the Debian part from the packages that plan names, and puts it in
+// the cache unless accept, which may be nil, refuses its record.
+func (b *builder) build(ctx context.Context, plan lock, accept func(lock) error) (lock, error) {
+	work, err := cache.MkdirTemp(b.Dir)
+	if err != nil {
+		return lock{}, err
+	}
+	defer func() { _ = os.RemoveAll(work) }()
+	out := filepath.Join(work, "out")
+	if err := os.Mkdir(out, 0o755); err != nil {
+		return lock{}, err
+	}
+
+	trees, discard, err := b.unpack(ctx, work, plan.Packages.all())
+	defer discard()
+	if err != nil {
+		return lock{}, err
+	}
+	l := lock{Version: plan.Version, Recipe: plan.Recipe, Releases: plan.Releases, Packages: plan.Packages}
+	if err := b.buildBoot(out, &l, trees[0], trees[1]); err != nil {
+		return lock{}, err
+	}
+	if err := b.buildImage(ctx, out, filepath.Join(work, "python"), &l, trees[2:]); err != nil {
+		return lock{}, err
+	}
+	if accept != nil {
+		if err := accept(l); err != nil {
+			return lock{}, err
+		}
+	}
+	if _, err := put(out, recordName, l.encode()); err != nil {
+		return lock{}, err
+	}
+	return l, publish(out, b.debianDir(l))
+}
+
+func put(dir, name string, data []byte) (debian.Blob, error) {
+	return debian.Sum(data), cache.WriteFile(filepath.Join(dir, name), data, 0o644)
+}
+
+// unpack fetches the packages and returns their files, which last until discard.
+func (b *builder) unpack(ctx context.Context, work string, packages []debian.Package) (trees []rootfs.Tree, discard func(), err error) {
+	trees = make([]rootfs.Tree, len(packages))
+	spools := make([]*cache.File, len(packages))
+	discard = func() {
+		for _, f := range spools {
+			if f != nil {
+				f.Discard()
+			}
+		}
+	}
+	return trees, discard, b.archive.Fetch(ctx, packages, func(ctx context.Context, p debian.Package) (err error) {
+		i := slices.Index(packages, p)
+		if spools[i], err = cache.Create(work, 0o600); err != nil {
+			return err
+		}
+		trees[i] = rootfs.Tree{}
+		err = debian.Walk(ctx, b.archive.Path(p), func(h *tar.Header, r io.Reader) error { return trees[i].Add(h, r, spools[i].File) })
+		if err != nil {
+			return fmt.Errorf("unpack %s: %w", p.Name, err)
+		}
+		return nil
+	})
+}
+
+func (b *builder) buildBoot(out string, l *lock, firmwareFiles, kernelFiles rootfs.Tree) error {
+	firmware, err := firmwareFiles.Read(b.recipe.FirmwareFile)
+	if err != nil {
+		return err
+	}
+	if l.Firmware, err = put(out, firmwareName, firmware); err != nil {
+		return err
+	}
+
+	l.KernelVersion = strings.TrimPrefix(l.Packages.Kernel.Name, "linux-image-")
+	var major, minor int
+	if _, err := fmt.Sscanf(l.KernelVersion, "%d.%d", &major, &minor); err != nil || major < 6 || major == 6 && minor < 12 {
+		return fmt.Errorf("%s is not Linux 6.12 or later", l.Packages.Kernel.Name)
+	}
+	kernel, err := kernelFiles.Read("boot/vmlinuz-" + l.KernelVersion)
+	if err != nil {
+		return err
+	}
+	if l.Kernel, err = put(out, kernelName, kernel); err != nil {
+		return err
+	}
+
+	modules, err := initrd.Modules(b.recipe.Modules, kernelFiles.Paths(), kernelFiles.Read)
+	if err != nil {
+		return err
+	}
+	base, err := initrd.Base(modules)
+	if err != nil {
+		return err
+	}
+	if l.Modules, err = put(out, modulesName, base); err != nil {
+		return err
+	}
+	l.Digests, err = measure.Hash(measure.Boot{Firmware: filepath.Join(out, firmwareName), Kernel: filepath.Join(out, kernelName)})
+	return err
+}
+
+func (b *builder) buildImage(ctx context.Context, out, scratch string, l *lock, packages []rootfs.Tree) error {
+	tree, err := rootfs.Assemble(packages)
+	if err != nil {
+		return err
+	}
+	b.Progress("Compiling Python's modules", 0, 0)
+	if err := tree.CompilePython(ctx, scratch); err != nil {
+		return err
+	}
+
+	b.Progress("Writing the default image", 0, 0)
+	r, w := io.Pipe()
+	written := make(chan struct{})
+	go func() {
+		defer close(written)
+		w.CloseWithError(tree.WriteTar(w))
+	}()
+	disk, err := image.Build(ctx, filepath.Join(out, imageName), b.recipe.Config, r)
+	r.CloseWithError(err)
+	<-written
+	if err != nil {
+		return fmt.Errorf("default image: %w", err)
+	}
+	l.ImageRootHash, l.ImageBlocks = disk.RootHash, disk.Blocks
+	l.Image, err = debian.SumFile(disk.Path)
+	return err
+}
+
+// addAgent completes a Debian part with an initrd. It makes the initrd even if
+// the cache has one, which costs little more than checking it.
+func (b *builder) addAgent(l lock, a *agent, pinned *lock) (*Bundle, error) {
+	modules := filepath.Join(b.debianDir(l), modulesName)
+	base, err := os.ReadFile(modules)
+	if err != nil {
+		return nil, err
+	}
+	if debian.Sum(base) != l.Modules {
+		return nil, fmt.Errorf("%s has changed", modules)
+	}
+	temp, err := cache.MkdirTemp(b.Dir)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = os.RemoveAll(temp) }()
+	if l.Initrd, err = put(temp, initrdName, initrd.WithAgent(base, a.data)); err != nil {
+		return nil, err
+	}
+	d, err := measure.Hash(measure.Boot{Initrd: filepath.Join(temp, initrdName)})
+	if err != nil {
+		return nil, err
+	}
+	l.Agent, l.Digests.InitrdSHA256, l.Digests.InitrdSHA384 = a.Blob, d.InitrdSHA256, d.InitrdSHA384
+	if pinned != nil {
+		if err := pinned.difference(l); err != nil {
+			return nil, err
+		}
+	}
+	if _, err := put(temp, lockName, l.encode()); err != nil {
+		return nil, err
+	}
+
+	dir := b.agentDir(l, a.Blob)
+	if _, err := os.Stat(dir); err == nil {
+		if damage := l.Initrd.Check(filepath.Join(dir, initrdName)); damage != nil {
+			b.Warn(fmt.Sprintf("repairing the guest bundle: %v", damage))
+		}
+	}
+	if err := publish(temp, dir); err != nil {
+		return nil, err
+	}
+	b.noteStamp(dir, a.stamp)
+	return b.load(dir)
+}

@@ -1,0 +1,120 @@
+// Package bundle builds and caches what a guest boots: firmware, kernel, initrd
+// and a default image, all but the agent from Debian's signed packages.
+//
+// Building needs neither privilege nor any tool on the host, and the same
+// packages and agent give the same bytes. Any number of processes may share
+// one cache.
+package bundle
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path/filepath"
+
+	"github.com/cloister/cloister/attest/measure"
+	"github.com/cloister/cloister/launcher/image"
+)
+
+// Options says where a bundle is kept and what it is built from.
+type Options struct {
+	// Dir is the cache. It is made on first use and must hold nothing else.
+	Dir string
+	// Agent is the path of cloister-guest, a static linux/amd64 program.
+	Agent string
+
+	// Mirror is the URL of a Debian archive, optionally followed by a comma and
+	// that of its security archive. It defaults to $CLOISTER_DEBIAN_MIRROR, then
+	// to https://deb.debian.org/debian.
+	Mirror string
+	// Lock is the path of a bundle's lock file. If it is set, the result is that
+	// very bundle or an error.
+	Lock string
+	// Packages is a folder of saved packages. With Lock they are used in place
+	// of the mirror's. Without, Setup saves the bundle's packages there.
+	Packages string
+
+	// Progress and Warn may be nil. They are called by one goroutine at a time.
+	// A total of 0 is unknown.
+	Progress func(what string, done, total int64)
+	Warn     func(message string)
+}
+
+// Bundle is a set of files in the cache. They never change, but once the bundle
+// is superseded they may go an hour after it was last opened. A long-lived
+// program should therefore call Open for each VM.
+type Bundle struct {
+	Firmware, Kernel, Initrd string
+	// Image is the default root disk.
+	Image *image.Disk
+	// LockFile records the packages used and the digests of what was built.
+	LockFile string
+	// KernelVersion is as "uname -r" prints it.
+	KernelVersion string
+
+	record lock
+}
+
+// Open returns the cached bundle, and builds it on first use. With one in the
+// cache it uses no network and no lock, and checks the files' sizes only.
+func Open(ctx context.Context, o Options) (*Bundle, error) {
+	s, err := newStore(o)
+	if err != nil {
+		return nil, err
+	}
+	return s.open(ctx)
+}
+
+// Setup is Open, but it also hashes every file, repairs damage, and moves to
+// newer packages if Debian has any. If the mirror cannot be reached and the cache
+// has a bundle, it warns and keeps that one.
+func Setup(ctx context.Context, o Options) (*Bundle, error) {
+	s, err := newStore(o)
+	if err != nil {
+		return nil, err
+	}
+	return s.setup(ctx)
+}
+
+func newBundle(dir string, l lock) *Bundle {
+	base := filepath.Dir(dir)
+	return &Bundle{
+		Firmware:      filepath.Join(base, firmwareName),
+		Kernel:        filepath.Join(base, kernelName),
+		Initrd:        filepath.Join(dir, initrdName),
+		Image:         &image.Disk{Path: filepath.Join(base, imageName), RootHash: l.ImageRootHash, Blocks: l.ImageBlocks},
+		LockFile:      filepath.Join(dir, lockName),
+		KernelVersion: l.KernelVersion,
+		record:        l,
+	}
+}
+
+// Boot returns how to start a VM on the platform, "sim-snp" or "sim-tdx".
+// Measuring the result reads the files as they are now.
+func (b *Bundle) Boot(platform string, cpus int) measure.Boot {
+	return measure.Boot{Firmware: b.Firmware, Kernel: b.Kernel, Initrd: b.Initrd, Cmdline: cmdline(platform), CPUs: cpus}
+}
+
+// Measurement predicts what such a VM reports. It reads no file but uses the
+// digests recorded at build time, so attestation catches a file changed since.
+func (b *Bundle) Measurement(platform string, cpus int) (measure.Measurement, error) {
+	boot := b.Boot(platform, cpus)
+	boot.Recorded = &b.record.Digests
+	switch platform {
+	case "sim-snp":
+		return measure.SimulatedSNP(boot)
+	case "sim-tdx":
+		return measure.SimulatedTDX(boot)
+	}
+	return measure.Measurement{}, fmt.Errorf("the guest bundle has no firmware for platform %q: want sim-snp or sim-tdx", platform)
+}
+
+// Check hashes firmware, kernel and initrd, and names each that no longer
+// matches its record. It explains a refused measurement.
+func (b *Bundle) Check() error {
+	err := errors.Join(b.record.Firmware.Check(b.Firmware), b.record.Kernel.Check(b.Kernel), b.record.Initrd.Check(b.Initrd))
+	if err != nil {
+		return fmt.Errorf("%w: \"cloister setup\" repairs it", err)
+	}
+	return nil
+}

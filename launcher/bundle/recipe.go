@@ -1,0 +1,75 @@
+package bundle
+
+import (
+	"fmt"
+
+	"github.com/cloister/cloister/guest/wire"
+	"github.com/cloister/cloister/launcher/bundle/internal/debian"
+	"github.com/cloister/cloister/launcher/bundle/internal/rootfs"
+)
+
+// cmdline returns the kernel's command line. It is measured, so the platform
+// that it names is one that the host cannot change.
+func cmdline(platform string) string {
+	return "console=null quiet panic=-1 reboot=t cloister.platform=" + platform
+}
+
+// A recipe says what goes into a bundle. Any change to it gives the bundle a new
+// place in the cache, and lock files of the old recipe are refused.
+type recipe struct {
+	// Revision must go up with any change of code that changes a bundle's bytes,
+	// the conversion in package image included.
+	Revision int
+	Suites   []string
+
+	FirmwarePackage, FirmwareFile string
+	KernelMetapackage             string
+	// Modules are loaded in this order, each after what it depends on.
+	Modules []string
+
+	ImagePackages []string
+	// Without lists dependencies that only maintainer scripts use.
+	Without []string
+	Config  wire.ImageConfig
+}
+
+var trixie = recipe{
+	Revision: 1,
+	Suites:   []string{"trixie", "trixie-security"},
+
+	FirmwarePackage:   "seabios",
+	FirmwareFile:      "usr/share/seabios/bios.bin",
+	KernelMetapackage: "linux-image-cloud-amd64",
+	// EROFS and dm-verity ask for the first two by algorithm, so no module
+	// declares them. They are left out while the kernel has them built in.
+	Modules: []string{"crc32c_generic", "sha256_generic", "virtio_blk", "dm-verity", "erofs", "overlay"},
+
+	ImagePackages: []string{
+		"base-files", "bash", "busybox", "ca-certificates", "coreutils", "dash", "diffutils", "findutils", "grep",
+		"gzip", "libc-bin", "mawk", "ncurses-base", "python3", "python3-pip", "python3-venv", "sed", "tar",
+	},
+	Without: []string{"debconf", "debianutils", "dpkg"},
+	Config: wire.ImageConfig{
+		Env: []string{"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:" + rootfs.Home + "/.local/bin", "LANG=C.UTF-8"},
+		Cmd: []string{"sh"},
+		UID: rootfs.UID,
+		GID: rootfs.UID,
+	},
+}
+
+func (r recipe) id() string { return shortHash(fmt.Appendf(nil, "%#v", r)) }
+
+// shortHash names things in the cache. No check rests on it.
+func shortHash(data []byte) string { return debian.Sum(data).SHA256[:24] }
+
+// choose picks the packages that r calls for.
+func (r recipe) choose(x *debian.Index) (s selection, err error) {
+	if s.Firmware, err = x.Lookup(r.FirmwarePackage); err != nil {
+		return s, err
+	}
+	if s.Kernel, err = x.Target(r.KernelMetapackage); err != nil {
+		return s, err
+	}
+	s.Image, err = x.Resolve(r.ImagePackages, r.Without)
+	return s, err
+}

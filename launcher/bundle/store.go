@@ -1,0 +1,219 @@
+package bundle
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/ProtonMail/go-crypto/openpgp"
+
+	"github.com/cloister/cloister/launcher/bundle/internal/debian"
+	"github.com/cloister/cloister/launcher/internal/cache"
+)
+
+// The cache:
+//
+//	lock                  held while anything is written
+//	packages/             Debian's files, verified
+//	current-RECIPE        names a Debian part
+//	debian-HASH/          a Debian part, named after its record
+//	    record.json, firmware.bin, vmlinuz, modules.cpio, image.disk
+//	    agent-HASH/       initrd, bundle.lock
+//	    stamp-HASH        names the agent folder for a file's stamp
+//
+// A folder appears by one rename, and a file is only ever replaced by another
+// rename, so readers need no lock and a running VM keeps what it opened.
+const (
+	recordName   = "record.json"
+	firmwareName = "firmware.bin"
+	kernelName   = "vmlinuz"
+	modulesName  = "modules.cpio"
+	imageName    = "image.disk"
+	initrdName   = "initrd"
+	lockName     = "bundle.lock"
+
+	debianPrefix  = "debian-"
+	agentPrefix   = "agent-"
+	stampPrefix   = "stamp-"
+	currentPrefix = "current-"
+)
+
+type store struct {
+	Options
+	recipe recipe
+	keys   func() (openpgp.EntityList, error)
+}
+
+func newStore(o Options) (s *store, err error) {
+	if o.Dir == "" || o.Agent == "" {
+		return nil, errors.New("a guest bundle needs a cache folder and an agent")
+	}
+	if o.Dir, err = filepath.Abs(o.Dir); err != nil {
+		return nil, err
+	}
+	o.Mirror = cmp.Or(o.Mirror, os.Getenv("CLOISTER_DEBIAN_MIRROR"), "https://deb.debian.org/debian")
+	if o.Progress == nil {
+		o.Progress = func(string, int64, int64) {}
+	}
+	if o.Warn == nil {
+		o.Warn = func(string) {}
+	}
+	return &store{Options: o, recipe: trixie, keys: debian.Keys}, nil
+}
+
+// A fileCheck is debian.Blob.Present, which is quick, or debian.Blob.Check.
+type fileCheck func(debian.Blob, string) error
+
+func (s *store) debianDir(l lock) string {
+	return filepath.Join(s.Dir, debianPrefix+shortHash(l.debianPart().encode()))
+}
+
+func (s *store) agentDir(l lock, agent debian.Blob) string {
+	return filepath.Join(s.debianDir(l), agentPrefix+shortHash([]byte(agent.SHA256)))
+}
+
+func (s *store) currentFile() string { return filepath.Join(s.Dir, currentPrefix+s.recipe.id()) }
+
+// follow returns the sibling that the file at path names.
+func follow(path string) (string, error) {
+	name, err := os.ReadFile(path)
+	return filepath.Join(filepath.Dir(path), filepath.Base(strings.TrimSpace(string(name)))), err
+}
+
+// point makes the file at path name its sibling, target.
+func point(path, target string) error {
+	if old, err := follow(path); err == nil && old == target {
+		return nil
+	}
+	return cache.WriteFile(path, []byte(filepath.Base(target)+"\n"), 0o644)
+}
+
+// current returns the record of the Debian part in use.
+func (s *store) current() (lock, error) {
+	dir, err := follow(s.currentFile())
+	if err != nil {
+		return lock{}, err
+	}
+	l, err := readLock(filepath.Join(dir, recordName))
+	if err == nil && s.debianDir(l) != dir {
+		err = fmt.Errorf("%s has changed", filepath.Join(dir, recordName))
+	}
+	return l, err
+}
+
+func (s *store) checkDebian(l lock, check fileCheck) error {
+	dir := s.debianDir(l)
+	return cmp.Or(
+		check(debian.Sum(l.debianPart().encode()), filepath.Join(dir, recordName)),
+		check(l.Firmware, filepath.Join(dir, firmwareName)),
+		check(l.Kernel, filepath.Join(dir, kernelName)),
+		check(l.Modules, filepath.Join(dir, modulesName)),
+		check(l.Image, filepath.Join(dir, imageName)))
+}
+
+// load returns the bundle in an agent's folder, and notes that it was used.
+func (s *store) load(dir string) (*Bundle, error) {
+	l, err := readLock(filepath.Join(dir, lockName))
+	if err != nil {
+		return nil, err
+	}
+	if s.agentDir(l, l.Agent) != dir {
+		return nil, fmt.Errorf("%s has changed", filepath.Join(dir, lockName))
+	}
+	for _, used := range []string{filepath.Dir(dir), dir} {
+		_ = os.Chtimes(used, time.Time{}, time.Now()) // a read-only cache is never pruned
+	}
+	if err := cmp.Or(s.checkDebian(l, debian.Blob.Present), l.Initrd.Present(filepath.Join(dir, initrdName))); err != nil {
+		return nil, err
+	}
+	return newBundle(dir, l), nil
+}
+
+// publish moves a finished folder to dir. If dir exists, its damaged files are
+// replaced one by one and the rest stay as they are.
+func publish(temp, dir string) error {
+	if err := os.Chmod(temp, 0o755); err != nil {
+		return err
+	}
+	if _, err := os.Stat(dir); errors.Is(err, fs.ErrNotExist) {
+		return os.Rename(temp, dir)
+	}
+	entries, err := os.ReadDir(temp)
+	if err != nil {
+		return err
+	}
+	for _, e := range entries {
+		from, to := filepath.Join(temp, e.Name()), filepath.Join(dir, e.Name())
+		good, err := debian.SumFile(from)
+		if err == nil && good.Check(to) != nil {
+			err = os.Rename(from, to)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// What is superseded goes after a week without use, or after an hour if several
+// others have been used since. Until then another version of Cloister may want it.
+const (
+	keepRecent = 3
+	shortGrace = time.Hour
+	longGrace  = 7 * 24 * time.Hour
+)
+
+// prune removes superseded bundles. Whatever it fails to remove, the next one finds.
+func (s *store) prune(b *Bundle) {
+	agent := filepath.Dir(b.Initrd)
+	base := filepath.Dir(agent)
+	current, _ := follow(s.currentFile())
+	s.pruneFolders(s.Dir, debianPrefix, base, current)
+	s.pruneFolders(base, agentPrefix, agent)
+	for _, pointer := range append(named(s.Dir, currentPrefix), named(base, stampPrefix)...) {
+		target, _ := follow(pointer.path)
+		_, err := os.Stat(target)
+		if errors.Is(err, fs.ErrNotExist) || filepath.Dir(pointer.path) == base && pointer.idle > longGrace {
+			_ = os.Remove(pointer.path)
+		}
+	}
+}
+
+func (s *store) pruneFolders(dir, prefix string, keep ...string) {
+	for rank, f := range named(dir, prefix) {
+		if slices.Contains(keep, f.path) || f.idle < shortGrace || rank < keepRecent && f.idle < longGrace {
+			continue
+		}
+		// Move it away first, so that nobody opens half a bundle.
+		if trash, err := cache.MkdirTemp(s.Dir); err == nil {
+			_ = os.Rename(f.path, filepath.Join(trash, "old"))
+			_ = os.RemoveAll(trash)
+		}
+	}
+}
+
+type cached struct {
+	path string
+	idle time.Duration
+}
+
+// named lists the entries of dir that are called prefix plus a short hash, most
+// recently used first.
+func named(dir, prefix string) []cached {
+	var found []cached
+	entries, _ := os.ReadDir(dir)
+	for _, e := range entries {
+		hash, ok := strings.CutPrefix(e.Name(), prefix)
+		if info, err := e.Info(); ok && err == nil && len(hash) == len(shortHash(nil)) {
+			found = append(found, cached{filepath.Join(dir, e.Name()), time.Since(info.ModTime())})
+		}
+	}
+	slices.SortFunc(found, func(a, b cached) int { return cmp.Compare(a.idle, b.idle) })
+	return found
+}

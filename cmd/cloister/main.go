@@ -11,11 +11,8 @@ import (
 	"github.com/spf13/cobra"
 )
 
-// Cloister's own exit statuses. Any other is the workload's.
-const (
-	statusRefused = 123
-	statusFailed  = 125
-)
+// statusFailed is the exit status when Cloister itself fails.
+const statusFailed = 125
 
 // failureStatus is the key of a command annotation that replaces statusFailed
 // for that command and those below it, usage errors included.
@@ -30,12 +27,16 @@ func main() {
 		SilenceUsage:  true,
 	}
 	root.AddCommand(
+		runCommand(),
+		setupCommand(),
+		imageCommand(),
 		versionCommand(),
 	)
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return withHint(err, `"`+cmd.CommandPath()+` --help" lists the flags`)
 	})
 	cmd, err := root.ExecuteContextC(context.Background())
+	progress.Clear()
 	os.Exit(finish(cmd, err))
 }
 

@@ -14,6 +14,7 @@ import (
 // say writes one of Cloister's own messages. They go to stderr, because stdout
 // belongs to the workload or to a command's result.
 func say(message string) {
+	progress.Clear()
 	_, _ = fmt.Fprintln(os.Stderr, "cloister: "+printable(message))
 }
 

@@ -1,0 +1,72 @@
+package flagtext
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"unicode"
+
+	textunicode "golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+)
+
+const maxEnvFile = 1 << 20
+
+// Variable adds NAME=VALUE to env. A bare NAME takes its value from this
+// process, and is left out if it has none here.
+func Variable(env map[string]string, text string) error {
+	name, value, ok := strings.Cut(text, "=")
+	if name == "" || strings.ContainsFunc(name, func(r rune) bool { return unicode.IsSpace(r) || !unicode.IsPrint(r) }) {
+		return errors.New("want NAME=VALUE or NAME, with no space in the name")
+	}
+	if !ok {
+		value, ok = os.LookupEnv(name)
+	}
+	if ok {
+		env[name] = value
+	}
+	return nil
+}
+
+// EnvFile adds a file's variables to env. Errors name the line but never quote
+// it, since such files hold credentials.
+func EnvFile(env map[string]string, name string) error {
+	data, err := readUpTo(name, maxEnvFile)
+	if err != nil {
+		return fmt.Errorf("--env-file: %w", err)
+	}
+	if data, _, err = transform.Bytes(textunicode.BOMOverride(transform.Nop), data); err != nil {
+		return fmt.Errorf("%s: %w", name, err)
+	}
+	if bytes.IndexByte(data, 0) >= 0 {
+		return fmt.Errorf("%s has NUL bytes: save it as UTF-8", name)
+	}
+	text := strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(data))
+	for i, line := range strings.Split(text, "\n") {
+		if err := envLine(env, strings.TrimSpace(line)); err != nil {
+			return fmt.Errorf("%s:%d: %w", name, i+1, err)
+		}
+	}
+	return nil
+}
+
+func envLine(env map[string]string, line string) error {
+	if line == "" || line[0] == '#' {
+		return nil
+	}
+	name, value, ok := strings.Cut(strings.TrimPrefix(line, "export "), "=")
+	if name = strings.TrimSpace(name); !ok {
+		return Variable(env, name)
+	}
+	value = strings.TrimSpace(value)
+	if value != "" && (value[0] == '"' || value[0] == '\'') {
+		inside, rest, closed := strings.Cut(value[1:], value[:1])
+		if rest = strings.TrimSpace(rest); !closed || rest != "" && rest[0] != '#' {
+			return errors.New("a quoted value must end at its next quote, on the same line")
+		}
+		value = inside
+	}
+	return Variable(env, name+"="+value)
+}

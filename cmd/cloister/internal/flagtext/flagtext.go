@@ -1,0 +1,84 @@
+// Package flagtext reads the values that people type after flags, and the files
+// that those name.
+package flagtext
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"github.com/cloister/cloister/launcher"
+)
+
+// A Size is a number of bytes that reads like 512M. It is a pflag.Value.
+type Size int64
+
+// Set takes K, M, G and T as powers of 1024, as Docker does, in either case and
+// with or without "B" or "iB".
+func (s *Size) Set(text string) error {
+	parts := regexp.MustCompile(`^(\d+(?:\.\d+)?) ?(?:([KMGT])I?)?B?$`).FindStringSubmatch(strings.ToUpper(strings.TrimSpace(text)))
+	if parts == nil {
+		return errors.New("want a size such as 512M or 2G")
+	}
+	n, _ := strconv.ParseFloat(parts[1], 64) // too large gives +Inf, which is refused below
+	if parts[2] != "" {
+		n *= float64(int64(1) << (10 * (1 + strings.Index("KMGT", parts[2]))))
+	}
+	if n < 1 || n > 1<<50 {
+		return errors.New("want a size above zero and up to 1024T")
+	}
+	*s = Size(n)
+	return nil
+}
+
+func (s *Size) String() string { return strconv.FormatInt(int64(*s), 10) }
+
+// Type names the value in help.
+func (*Size) Type() string { return "SIZE" }
+
+// Input reads PATH[:NAME]. A path that exists is taken whole, colons and all.
+func Input(text string) (launcher.Input, error) {
+	i := strings.LastIndex(text, ":")
+	if _, err := os.Lstat(text); err == nil || i < 0 && text != "" {
+		return launcher.Input{Path: text}, nil
+	}
+	if i <= 0 || i == len(text)-1 {
+		return launcher.Input{}, fmt.Errorf("--in %q: want PATH or PATH:NAME", text)
+	}
+	return launcher.Input{Path: text[:i], Name: text[i+1:]}, nil
+}
+
+// Secret reads NAME=@FILE and the file, byte for byte. No error quotes what might
+// be a value typed by mistake.
+func Secret(text string) (launcher.Secret, error) {
+	name, source, hasValue := strings.Cut(text, "=")
+	file, isFile := strings.CutPrefix(source, "@")
+	switch {
+	case !hasValue:
+		return launcher.Secret{}, errors.New("--secret names no file: use NAME=@FILE")
+	case !isFile:
+		return launcher.Secret{}, fmt.Errorf("secret %q: others can read a value on a command line: use NAME=@FILE", name)
+	}
+	value, err := readUpTo(file, launcher.MaxSecretBytes)
+	if err != nil {
+		return launcher.Secret{}, fmt.Errorf("secret %q: %w", name, err)
+	}
+	return launcher.Secret{Name: name, Value: value}, nil
+}
+
+func readUpTo(name string, limit int) ([]byte, error) {
+	f, err := os.Open(name)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = f.Close() }()
+	data, err := io.ReadAll(io.LimitReader(f, int64(limit)+1))
+	if len(data) > limit {
+		return nil, fmt.Errorf("%s is larger than %dM", name, limit>>20)
+	}
+	return data, err
+}

@@ -1,0 +1,115 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/cmd/cloister/internal/console"
+	"github.com/cloister/cloister/cmd/cloister/internal/flagtext"
+	"github.com/cloister/cloister/launcher"
+)
+
+// jobFlags are the flags that shape a manifest.
+type jobFlags struct {
+	simulate, interactive, terminal        bool
+	platform, image, workDir, entrypoint   string
+	inputs, secrets, env, envFiles, labels []string
+	limits                                 launcher.Limits
+	cmd                                    *cobra.Command
+}
+
+func (f *jobFlags) register(cmd *cobra.Command) {
+	f.cmd = cmd
+	flags := cmd.Flags()
+	// Whatever follows the command's name is the command's own.
+	flags.SetInterspersed(false)
+	flags.BoolVar(&f.simulate, "simulate", false, "use a plain VM with simulated evidence, which hides nothing from the host")
+	flags.StringVar(&f.platform, "platform", "", "`PLATFORM` to run on: sim-snp (what --simulate picks) or sim-tdx")
+	flags.StringVar(&f.image, "image", "", "`IMAGE`: a registry reference, an OCI folder or a \"docker save\" archive (default: Python and a shell)")
+	flags.StringVar(&f.entrypoint, "entrypoint", "", "run `PROGRAM` in place of the image's entrypoint")
+	flags.StringArrayVar(&f.inputs, "in", nil, "copy the file or folder `PATH[:NAME]` into /sandbox")
+	flags.StringArrayVar(&f.secrets, "secret", nil, "`NAME=@FILE`: release FILE to the verified guest as /run/secrets/NAME")
+	flags.StringArrayVarP(&f.env, "env", "e", nil, "set `NAME[=VALUE]`; a bare NAME takes its value from here")
+	flags.StringArrayVar(&f.envFiles, "env-file", nil, "set the variables in `FILE`")
+	flags.StringArrayVar(&f.labels, "label", nil, "put `KEY=VALUE` in the manifest")
+	flags.StringVarP(&f.workDir, "workdir", "w", "", "start in `DIR` (default: the image's, or /sandbox)")
+	flags.BoolVarP(&f.interactive, "interactive", "i", false, "send stdin to the workload")
+	flags.BoolVarP(&f.terminal, "tty", "t", false, "give the workload a terminal")
+	flags.IntVar(&f.limits.CPUs, "cpus", 1, "`N` virtual CPUs")
+	flags.Var((*flagtext.Size)(&f.limits.Memory), "memory", "the guest's memory, files included (default 1G, or 512M more than --disk)")
+	flags.Var((*flagtext.Size)(&f.limits.Disk), "disk", "room for inputs and written files (default: half of --memory)")
+	flags.IntVar(&f.limits.PIDs, "pids", 1024, "at most `N` processes and threads")
+	flags.DurationVar(&f.limits.Timeout, "timeout", 0, "end the workload after `DURATION`, such as 30s")
+}
+
+// job reads the flags, and the small files that they name.
+func (f *jobFlags) job(command []string) (launcher.Job, error) {
+	job := launcher.Job{
+		Platform: attest.Platform(f.platform), Image: f.image, Command: command, WorkDir: f.workDir, Limits: f.limits,
+		Env: make(map[string]string), Labels: make(map[string]string),
+	}
+	if f.simulate && job.Platform == "" {
+		job.Platform = attest.SimSNP
+	} else if f.simulate && !job.Platform.Simulated() {
+		return job, fmt.Errorf("--simulate contradicts --platform %s", f.platform)
+	}
+	if f.limits.CPUs == 0 || f.limits.PIDs == 0 {
+		return job, errors.New("--cpus and --pids must be above zero")
+	}
+	// An unset shell variable must not silently select the default image.
+	if f.cmd.Flags().Changed("image") && f.image == "" {
+		return job, errors.New("--image is empty")
+	}
+	if job.SkipEntrypoint = f.cmd.Flags().Changed("entrypoint"); f.entrypoint != "" {
+		job.Command = append([]string{f.entrypoint}, command...)
+	}
+	if f.interactive {
+		job.Stdin = os.Stdin
+	}
+	if f.terminal {
+		job.Terminal = console.Terminal()
+	}
+	return job, f.readLists(&job)
+}
+
+func (f *jobFlags) readLists(job *launcher.Job) error {
+	var errs []error
+	for _, text := range f.inputs {
+		in, err := flagtext.Input(text)
+		job.Inputs, errs = append(job.Inputs, in), append(errs, err)
+	}
+	for _, text := range f.secrets {
+		secret, err := flagtext.Secret(text)
+		job.Secrets, errs = append(job.Secrets, secret), append(errs, err)
+	}
+	for _, name := range f.envFiles {
+		errs = append(errs, flagtext.EnvFile(job.Env, name))
+	}
+	for _, text := range f.env {
+		if err := flagtext.Variable(job.Env, text); err != nil {
+			errs = append(errs, fmt.Errorf("--env: %w", err))
+		}
+	}
+	for _, text := range f.labels {
+		key, value, _ := strings.Cut(text, "=")
+		job.Labels[key] = value
+	}
+	return errors.Join(errs...)
+}
+
+// progress is the one line that all commands share.
+var progress = console.NewProgress()
+
+// newClient returns a client that speaks in this program's voice.
+func newClient() *launcher.Client { return &launcher.Client{Progress: showProgress, Warn: say} }
+
+func showProgress(what string, done, total int64) {
+	if progress.Live() {
+		progress.Update(printable(what), done, total)
+	}
+}

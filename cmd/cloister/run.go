@@ -1,0 +1,136 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/cloister/cloister/cmd/cloister/internal/console"
+	"github.com/cloister/cloister/launcher"
+	"github.com/cloister/cloister/launcher/host"
+	"github.com/cloister/cloister/policies"
+)
+
+type runFlags struct {
+	jobFlags
+	policy, out, report, fault, accel string
+}
+
+func runCommand() *cobra.Command {
+	var f runFlags
+	cmd := &cobra.Command{
+		Use:   "run [flags] -- COMMAND...",
+		Short: "Run a command in a fresh, attested VM",
+		Long: `Run a command in a fresh VM. Nothing is sent to it until its evidence has passed the policy.
+
+The exit status is the workload's, or: 123 attestation or release refused, 124 timed out,
+125 Cloister failed, 126 cannot execute, 127 not found, 137 out of memory.`,
+		Example: `  cloister run --simulate --in patients.csv --in redact.py --secret salt=@salt.txt --out result -- python3 redact.py
+  cloister run --simulate -it -- sh
+  cloister run --simulate --simulate-fault debug -- true`,
+		RunE: f.run,
+	}
+	f.register(cmd)
+	flags := cmd.Flags()
+	flags.StringVar(&f.policy, "policy", "", "judge the guest by the policy in `FILE` (default: pin the local bundle)")
+	flags.StringVar(&f.out, "out", "", "save /out in `DIR`")
+	flags.StringVar(&f.report, "report", "", "write outcome, checks, times and usage to `FILE`, as JSON")
+	flags.StringVar(&f.fault, "simulate-fault", "", "rehearse a refusal of `KIND`: measurement, signature, debug, old-tcb, stale-nonce or manifest")
+	flags.StringVar(&f.accel, "accel", "", "`ACCEL`: kvm or tcg (default: kvm where it works)")
+	return cmd
+}
+
+func (f *runFlags) run(cmd *cobra.Command, command []string) error {
+	// An unset shell variable must not silently select the default policy.
+	for _, name := range []string{"policy", "out", "report", "simulate-fault"} {
+		if flag := cmd.Flags().Lookup(name); flag.Changed && flag.Value.String() == "" {
+			return fmt.Errorf("--%s is empty", name)
+		}
+	}
+	job, err := f.job(command)
+	if err != nil {
+		return err
+	}
+	if len(command) == 0 && f.image == "" && f.entrypoint == "" && !f.interactive {
+		return withHint(errors.New("no command was given"), "cloister run --simulate -- python3 --version")
+	}
+	if f.policy != "" {
+		if job.Policy, err = policies.Load(f.policy); err != nil {
+			return err
+		}
+	}
+	if err := checkReport(f.report); err != nil {
+		return err
+	}
+
+	var keyboard console.Keyboard
+	defer keyboard.Restore()
+	ctx, signals := console.CatchSignals(cmd.Context(), func(i console.Interrupt) {
+		keyboard.Restore()
+		os.Exit(i.ExitStatus())
+	})
+	job.OutDir, job.Fault = f.out, host.Fault(f.fault)
+	job.Stdout, job.Stderr, job.Signals = os.Stdout, os.Stderr, signals.Workload
+	job.Started = func(r launcher.Result) {
+		signals.Forward()
+		if progress.Clear(); r.Simulated {
+			say(fmt.Sprintf("simulated run (%s, %s): the guest is verified, but not hidden from this host", r.Platform, r.Accel))
+		}
+		if f.interactive && f.terminal {
+			keyboard.Raw()
+		}
+	}
+	job.Ended = func() {
+		signals.Reclaim()
+		keyboard.Restore()
+	}
+	client := newClient()
+	client.Accel = f.accel
+	result, err := client.Run(ctx, job)
+	if interrupt, ok := errors.AsType[console.Interrupt](err); ok {
+		result.ExitStatus = interrupt.ExitStatus()
+	}
+	exit := &exitError{result.ExitStatus, explanation(result, err)}
+	if err := writeReport(f.report, result); err != nil {
+		return errors.Join(exit.err, err)
+	}
+	return exit
+}
+
+// explanation is what a person should hear of a run's end, if anything.
+func explanation(result *launcher.Result, err error) error {
+	if refused, ok := errors.AsType[*launcher.RefusedError](err); ok {
+		return explainRefusal(err, refused)
+	}
+	switch {
+	case errors.Is(err, launcher.ErrNoPlatform):
+		return withHint(err, "--simulate runs the same steps in a plain VM, which hides nothing from the host")
+	case err == nil && result.Detail != "":
+		return errors.New(result.Detail)
+	}
+	return err
+}
+
+func explainRefusal(err error, refused *launcher.RefusedError) error {
+	var lines, hints []string
+	for _, check := range refused.Checks {
+		lines = append(lines, "failed check: "+check.Name, "  expected  "+check.Expected, "  actual    "+check.Actual)
+		if check.Hint != "" && !slices.Contains(hints, check.Hint) {
+			hints = append(hints, check.Hint)
+		}
+	}
+	if refused.NothingSent {
+		lines = append(lines, "no command, input or secret was sent")
+	}
+	if len(lines) > 0 {
+		err = fmt.Errorf("%w\n%s", err, strings.Join(lines, "\n"))
+	}
+	if len(hints) > 0 {
+		err = withHint(err, strings.Join(hints, "\nhint: "))
+	}
+	return err
+}

@@ -1,0 +1,80 @@
+package launcher
+
+import (
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"fmt"
+
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/sim"
+	"github.com/cloister/cloister/guest/wire"
+	"github.com/cloister/cloister/launcher/host"
+	"github.com/cloister/cloister/policies"
+)
+
+// A peer is whatever answered in the guest's place. Nothing is known of it, and
+// it has been sent nothing but a TLS handshake.
+type peer struct {
+	vm     host.VM
+	link   *patientConn
+	secure *tls.Conn
+	conn   *wire.Conn
+	hello  wire.Hello
+}
+
+// A sandbox is a guest that has passed the policy, for this manifest and on this
+// connection.
+type sandbox struct {
+	*plan
+	vm       host.VM
+	link     *patientConn
+	conn     *wire.Conn
+	keys     wire.Keys
+	simRoots []*x509.Certificate
+}
+
+// attest connects through the host and collects the peer's evidence.
+func (p *plan) attest(vm host.VM) (*peer, error) {
+	p.Progress("verifying the VM", 0, 0)
+	config, err := wire.TLSConfig(p.owner)
+	if err != nil {
+		return nil, err
+	}
+	raw, err := vm.Dial()
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", errGuestGone, err)
+	}
+	peer := &peer{vm: vm, link: &patientConn{Conn: raw}}
+	peer.secure = tls.Client(peer.link, config)
+	peer.conn = wire.NewConn(peer.secure)
+	return peer, peer.conn.Receive(&peer.hello)
+}
+
+// verify records its verdict in r.
+func (peer *peer) verify(ctx context.Context, p *plan, r *Result) (*sandbox, error) {
+	reportData, err := peer.hello.Keys.BindChannel(peer.secure.ConnectionState())
+	if err != nil {
+		return nil, err
+	}
+	evidence, err := attest.Parse(peer.hello.Evidence)
+	if err != nil {
+		return nil, &RefusedError{NothingSent: true, Err: fmt.Errorf("refused: the guest's evidence is unreadable: %w", err)}
+	}
+	var simRoots []*x509.Certificate
+	if p.job.Platform.Simulated() {
+		if simRoots, err = sim.Roots(p.Dirs.Simulator()); err != nil {
+			return nil, err
+		}
+	}
+	result, err := p.policy.Verifier(simRoots).Verify(ctx, evidence)
+	if err != nil {
+		return nil, err
+	}
+	verdict := p.policy.Appraise(result, policies.Expect{Platform: p.job.Platform, ReportData: reportData[:], Job: p.disclosed()})
+	r.Attestation = &verdict
+	if err := verdict.Err(); err != nil {
+		return nil, asRefusal(err, true)
+	}
+	return &sandbox{plan: p, vm: peer.vm, link: peer.link, conn: peer.conn, keys: peer.hello.Keys, simRoots: simRoots}, nil
+}

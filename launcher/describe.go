@@ -1,0 +1,189 @@
+package launcher
+
+import (
+	"context"
+	"crypto/ed25519"
+	"crypto/rand"
+	"fmt"
+	"maps"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/keys"
+	"github.com/cloister/cloister/launcher/bundle"
+	"github.com/cloister/cloister/launcher/image"
+	"github.com/cloister/cloister/policies"
+)
+
+// A plan is a job with all that the owner works out before there is a VM.
+type plan struct {
+	*Client
+	job    Job
+	bundle *bundle.Bundle
+	disk   *image.Disk
+	policy *policies.Policy
+
+	manifest   *manifest.Manifest
+	disclosure manifest.Disclosure
+	encoded    []byte
+	digest     manifest.Bytes32
+	owner      ed25519.PrivateKey
+	inputBytes int64
+
+	broker  *keys.Broker
+	secrets map[string]manifest.Opening
+}
+
+// Describe returns the manifest that job would run under, without starting a VM.
+// Its keys, salts and nonce are made afresh by every call.
+func (c *Client) Describe(ctx context.Context, job Job) (*policies.Job, error) {
+	p, err := c.draft(job)
+	if err != nil {
+		return nil, err
+	}
+	if err := p.complete(ctx); err != nil {
+		return nil, err
+	}
+	return p.disclosed(), nil
+}
+
+// prepare is the first step. It makes the quick checks first, so that a mistake
+// is not reported only after a download.
+func (c *Client) prepare(ctx context.Context, job Job) (*plan, error) {
+	p, err := c.draft(job)
+	if err != nil {
+		return nil, err
+	}
+	if err := p.checkLaunch(); err != nil {
+		return nil, err
+	}
+	if err := checkOutDir(job.OutDir); err != nil {
+		return nil, err
+	}
+	if err := p.complete(ctx); err != nil {
+		return nil, err
+	}
+	if err := p.openBundle(ctx); err != nil {
+		return nil, err
+	}
+	return p, p.choosePolicy()
+}
+
+// draft writes the part of the manifest that takes no time.
+func (c *Client) draft(job Job) (*plan, error) {
+	c, err := c.withDefaults()
+	if err != nil {
+		return nil, err
+	}
+	limits, err := job.Limits.resolve()
+	if err != nil {
+		return nil, err
+	}
+	public, private, err := ed25519.GenerateKey(nil)
+	if err != nil {
+		return nil, err
+	}
+	m := &manifest.Manifest{
+		Version: manifest.Version, Command: job.Command, SkipEntrypoint: job.SkipEntrypoint,
+		Limits: limits, Labels: job.Labels, Owner: manifest.Bytes32(public),
+		Interactive: job.Stdin != nil || job.Terminal != nil, Terminal: job.Terminal != nil,
+	}
+	_, _ = rand.Read(m.Nonce[:]) // documented never to fail
+	if path.IsAbs(job.WorkDir) {
+		m.WorkDir = path.Clean(job.WorkDir)
+	} else if job.WorkDir != "" {
+		m.WorkDir = path.Join("/sandbox", job.WorkDir)
+	}
+	p := &plan{Client: c, job: job, manifest: m, disclosure: make(manifest.Disclosure), owner: private}
+	if err := p.describeEnv(); err != nil {
+		return nil, err
+	}
+	if err := p.describeSecrets(); err != nil {
+		return nil, err
+	}
+	// Until complete names the image, any will do for finding the other faults.
+	m.Image = manifest.Image{RootHash: m.Nonce, Blocks: 1}
+	_, err = m.Encode()
+	return p, err
+}
+
+func (p *plan) describeEnv() error {
+	for _, name := range slices.Sorted(maps.Keys(p.job.Env)) {
+		value := p.job.Env[name]
+		if strings.Contains(value, "\x00") || len(name)+1+len(value) > maxArgument {
+			return fmt.Errorf("variable %q has a NUL byte or is over 128K: pass it as a secret or an input", name)
+		}
+		p.manifest.Env = append(p.manifest.Env, manifest.Variable{Name: name, Value: p.disclosure.Commit(value)})
+	}
+	return nil
+}
+
+func (p *plan) describeSecrets() error {
+	p.broker, p.secrets = keys.NewBroker(), make(map[string]manifest.Opening)
+	total := 0
+	for _, s := range p.job.Secrets {
+		if _, ok := p.secrets[s.Name]; ok {
+			return fmt.Errorf("secret %q is given twice", s.Name)
+		}
+		if total += len(s.Value); total > MaxSecretBytes {
+			return fmt.Errorf("secret %q takes the job's secrets past %dM: pass large files as inputs", s.Name, MaxSecretBytes/mib)
+		}
+		p.secrets[s.Name] = manifest.NewOpening(s.Value)
+	}
+	for _, name := range slices.Sorted(maps.Keys(p.secrets)) {
+		p.manifest.Secrets = append(p.manifest.Secrets,
+			manifest.Secret{Name: name, Broker: p.broker.Key(), Value: p.secrets[name].Commitment()})
+	}
+	return nil
+}
+
+// complete reads the inputs and gets the image, and so fixes the digest.
+func (p *plan) complete(ctx context.Context) (err error) {
+	if err := p.describeInputs(ctx); err != nil {
+		return err
+	}
+	if p.job.Image != "" {
+		store := image.Store{Dir: p.Dirs.Images(), Progress: p.Progress, Warn: p.Warn}
+		if p.disk, err = store.Get(ctx, p.job.Image); err != nil {
+			return err
+		}
+	} else {
+		if err := p.openBundle(ctx); err != nil {
+			return err
+		}
+		p.disk = p.bundle.Image
+	}
+	p.manifest.Image = manifest.Image{RootHash: p.disk.RootHash, Blocks: p.disk.Blocks, Name: strings.ToValidUTF8(p.disk.Name, "?"), Digest: p.disk.Digest}
+	if p.encoded, err = p.manifest.Encode(); err != nil {
+		return err
+	}
+	p.digest = manifest.Digest(p.encoded)
+	return nil
+}
+
+func (p *plan) openBundle(ctx context.Context) (err error) {
+	if p.bundle == nil {
+		p.bundle, err = p.Bundle(ctx)
+	}
+	return err
+}
+
+// choosePolicy predicts from what the bundle recorded when it was built, and not
+// from the files that the host is about to boot.
+func (p *plan) choosePolicy() error {
+	if p.policy = p.job.Policy; p.policy != nil {
+		return nil
+	}
+	predicted, err := p.bundle.Measurement(string(p.job.Platform), p.manifest.Limits.CPUs)
+	if err != nil {
+		return err
+	}
+	p.policy, err = policies.Pin(p.job.Platform, predicted)
+	return err
+}
+
+func (p *plan) disclosed() *policies.Job {
+	return &policies.Job{Manifest: p.manifest, Disclosure: p.disclosure}
+}

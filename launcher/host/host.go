@@ -1,0 +1,42 @@
+// Package host is the untrusted side of a run: it starts a VM and relays
+// ciphertext to it. Nothing that an owner relies on is decided here.
+package host
+
+import (
+	"context"
+	"net"
+
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/manifest"
+)
+
+// A Spec is all that a host learns about a run.
+type Spec struct {
+	Platform attest.Platform
+	// Manifest is the digest to bind to the VM.
+	Manifest manifest.Bytes32
+	// Firmware, Kernel, Initrd and RootDisk are paths.
+	Firmware, Kernel, Initrd, RootDisk string
+	Cmdline                            string
+	CPUs                               int
+	Memory                             int64
+	// Fault, if set, spoils the simulated evidence.
+	Fault Fault
+}
+
+// A Runner starts VMs.
+type Runner interface {
+	// Launch returns once the guest's agent is listening. ctx bounds only the boot.
+	Launch(ctx context.Context, spec Spec) (VM, error)
+}
+
+// A VM is a running guest.
+type VM interface {
+	// Dial connects to the agent. The connection is neither private nor authentic.
+	Dial() (net.Conn, error)
+	// Accel is "kvm" or "tcg".
+	Accel() string
+	// Destroy returns when the VM is gone. It may be called more than once, and
+	// while other calls are in progress.
+	Destroy()
+}

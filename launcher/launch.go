@@ -1,0 +1,84 @@
+package launcher
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"time"
+
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/launcher/host"
+	"github.com/cloister/cloister/launcher/image"
+)
+
+// slowBoot is when to look for damage. A broken kernel may halt in silence.
+const slowBoot = 10 * time.Second
+
+// ErrNoPlatform is the error of a Job that names no platform.
+var ErrNoPlatform = errors.New("no SEV-SNP or TDX guest can be launched here, and simulation was not asked for")
+
+func (p *plan) checkLaunch() error {
+	if p.job.Platform == "" {
+		return ErrNoPlatform
+	}
+	if p.Runner != nil {
+		return nil
+	}
+	local := &host.Local{Accel: p.Accel, CacheDir: filepath.Join(p.Dirs.Cache, "accel"), SimulatorDir: p.Dirs.Simulator()}
+	p.Runner = local
+	return local.Check(host.Spec{Platform: p.job.Platform, Fault: p.job.Fault, Memory: p.manifest.Limits.Memory})
+}
+
+// launch tells the host the digest, the sizes and the files to boot, and no more.
+func (p *plan) launch(ctx context.Context) (host.VM, error) {
+	p.Progress("starting the VM", 0, 0)
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	watch := time.AfterFunc(slowBoot, func() {
+		if err := p.bundle.Check(); err != nil {
+			cancel(fmt.Errorf("the guest does not boot: %w", err))
+		}
+	})
+	defer watch.Stop()
+
+	limits := p.manifest.Limits
+	boot := p.bundle.Boot(string(p.job.Platform), limits.CPUs)
+	vm, err := p.Runner.Launch(ctx, host.Spec{
+		Platform: p.job.Platform, Manifest: p.digest, Fault: p.job.Fault, CPUs: limits.CPUs, Memory: limits.Memory,
+		Firmware: boot.Firmware, Kernel: boot.Kernel, Initrd: boot.Initrd, Cmdline: boot.Cmdline, RootDisk: p.disk.Path,
+	})
+	if err == nil || ctx.Err() != nil {
+		return vm, err
+	}
+	if damage := p.bundle.Check(); damage != nil {
+		return nil, fmt.Errorf("%w\n%w", err, damage)
+	}
+	if errors.Is(err, host.ErrDiedBooting) {
+		return nil, fmt.Errorf("%w, though its files are sound: try more --memory, or --accel tcg", err)
+	}
+	return nil, err
+}
+
+// diagnose says why the connection to a guest ended, once its VM is gone.
+func (p *plan) diagnose(ctx context.Context, err error) error {
+	if err != nil && ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	if !errors.Is(err, errGuestGone) {
+		return err
+	}
+	// dm-verity stops the guest at a bad block, before anything could report it.
+	corrupt, ok := errors.AsType[*image.CorruptError](p.disk.Check(ctx))
+	if !ok {
+		return err
+	}
+	cure := `"cloister setup" makes the default image again`
+	if p.job.Image != "" {
+		cure = fmt.Sprintf(`after "cloister image rm %s" the next run converts the image again`, p.disk.RootHash)
+	}
+	return &RefusedError{
+		Err:    fmt.Errorf("refused: the root disk's %s is not the manifest's, so the guest stopped", corrupt.Part),
+		Checks: []attest.Check{{Name: "root_disk", Expected: corrupt.Expected, Actual: corrupt.Actual, Hint: cure}},
+	}
+}

@@ -1,0 +1,137 @@
+package launcher
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/guest/wire"
+	"github.com/cloister/cloister/policies"
+)
+
+// An Outcome says how a run ended.
+type Outcome string
+
+// The outcomes. Only the last three come with an error.
+const (
+	Exited        Outcome = "exited"
+	Signaled      Outcome = "signaled"
+	TimedOut      Outcome = "timed_out"
+	OutOfMemory   Outcome = "out_of_memory"
+	NotFound      Outcome = "not_found"
+	CannotExecute Outcome = "cannot_execute"
+	Refused       Outcome = "refused"
+	Canceled      Outcome = "canceled"
+	Failed        Outcome = "failed"
+)
+
+var exitStatuses = map[Outcome]int{
+	Refused: 123, TimedOut: 124, Failed: 125, CannotExecute: 126, NotFound: 127, Canceled: 130, OutOfMemory: 137,
+}
+
+// A Result describes a run. Its JSON is what "cloister run --report" writes.
+type Result struct {
+	// Version is that of the JSON form.
+	Version int     `json:"version"`
+	Outcome Outcome `json:"outcome"`
+	// ExitStatus is the workload's own, 128 plus the signal that killed it, or
+	// Cloister's status for any other outcome.
+	ExitStatus int `json:"exit_status"`
+	// Detail explains any outcome but Exited. It may quote the guest.
+	Detail string `json:"detail,omitempty"`
+
+	Platform  attest.Platform `json:"platform"`
+	Simulated bool            `json:"simulated"`
+	Accel     string          `json:"accel,omitempty"`
+	// Manifest is the manifest's digest, and RootHash the image's.
+	Manifest attest.Hex `json:"manifest,omitempty"`
+	RootHash attest.Hex `json:"root_hash,omitempty"`
+	// Attestation is the owner's verdict on the guest, if it came to one.
+	Attestation *policies.Verdict `json:"attestation,omitempty"`
+	// Output is the digest of /out, as the agent signed it, if that was fetched.
+	Output string `json:"output,omitempty"`
+
+	Phases Phases `json:"phases_ms"`
+	Usage  Usage  `json:"usage"`
+
+	phase *int64 // the one being timed
+	since time.Time
+}
+
+// Phases gives the milliseconds that each step took.
+type Phases struct {
+	Describe int64 `json:"describe"`
+	Launch   int64 `json:"launch"`
+	Attest   int64 `json:"attest"`
+	Verify   int64 `json:"verify"`
+	Release  int64 `json:"release"`
+	Execute  int64 `json:"execute"`
+	Account  int64 `json:"account"`
+}
+
+// Usage is what the workload used, and what passed in and out.
+type Usage struct {
+	CPUMillis   int64 `json:"cpu_ms"`
+	PeakMemory  int64 `json:"peak_memory_bytes"`
+	InputBytes  int64 `json:"input_bytes"`
+	OutputBytes int64 `json:"output_bytes"`
+	StdoutBytes int64 `json:"stdout_bytes"`
+	StderrBytes int64 `json:"stderr_bytes"`
+}
+
+// A RefusedError means that the owner, the broker or the agent found a check to fail.
+type RefusedError struct {
+	// Checks are those that failed. The agent's refusals have none.
+	Checks []attest.Check
+	// NothingSent says that the guest got no command, input or secret.
+	NothingSent bool
+	Err         error
+}
+
+func (e *RefusedError) Error() string { return e.Err.Error() }
+
+func (e *RefusedError) Unwrap() error { return e.Err }
+
+// asRefusal marks err as a refusal if a policy or the agent made it one.
+func asRefusal(err error, nothingSent bool) error {
+	if refusal, ok := errors.AsType[*policies.Refusal](err); ok {
+		return &RefusedError{Checks: refusal.Checks, NothingSent: nothingSent, Err: err}
+	}
+	if failure, ok := errors.AsType[*wire.Failure](err); ok && failure.Refused {
+		return &RefusedError{NothingSent: nothingSent, Err: err}
+	}
+	return err
+}
+
+func newResult(job Job) *Result {
+	return &Result{Version: 1, Platform: job.Platform, Simulated: job.Platform.Simulated()}
+}
+
+func (r *Result) describe(p *plan) {
+	r.Manifest, r.RootHash, r.Usage.InputBytes = p.digest[:], p.disk.RootHash[:], p.inputBytes
+}
+
+// begin ends the phase being timed, and starts another unless next is nil.
+func (r *Result) begin(next *int64) {
+	now := time.Now()
+	if r.phase != nil {
+		*r.phase = now.Sub(r.since).Milliseconds()
+	}
+	r.phase, r.since = next, now
+}
+
+func (r *Result) finish(err error) {
+	r.begin(nil)
+	if err != nil {
+		r.Outcome, r.Detail = Failed, err.Error()
+		if _, ok := errors.AsType[*RefusedError](err); ok {
+			r.Outcome = Refused
+		} else if errors.Is(err, context.Canceled) {
+			r.Outcome = Canceled
+		}
+	}
+	if status, ok := exitStatuses[r.Outcome]; ok {
+		r.ExitStatus = status
+	}
+}

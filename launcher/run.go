@@ -1,0 +1,103 @@
+// Package launcher runs untrusted code in an attested VM.
+//
+// [Run] is the whole job. Its steps are the files of this package: describe.go,
+// launch.go, attest.go (with verification), release.go, execute.go, account.go.
+package launcher
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/cloister/cloister/guest/wire"
+	"github.com/cloister/cloister/launcher/host"
+)
+
+// A Client runs jobs. The zero value is ready for use, also concurrently.
+type Client struct {
+	// Dirs is where files are kept. The zero value means DefaultDirs.
+	Dirs Dirs
+	// Agent is the path of the cloister-guest program. If empty it is looked for
+	// in $CLOISTER_GUEST, beside this program, and on the PATH.
+	Agent string
+	// Accel is "kvm", "tcg", or empty for KVM where it works. A Runner ignores it.
+	Accel string
+	// Runner starts VMs, and need not be trusted. Nil means QEMU on this machine.
+	Runner host.Runner
+	// Progress, if set, hears what is taking time. A total of 0 is unknown.
+	Progress func(what string, done, total int64)
+	// Warn, if set, hears of what was left out or worked around. Its messages
+	// may quote the workload's file names.
+	Warn func(message string)
+}
+
+// Run runs job with a zero Client.
+func Run(ctx context.Context, job Job) (*Result, error) { return new(Client).Run(ctx, job) }
+
+// Run executes job in a fresh VM, which is gone when Run returns. On first use it
+// builds the guest bundle.
+//
+// A workload that fails, times out or cannot be found is a Result, not an error.
+// A failed check is a *RefusedError. The Result is never nil: after an error it
+// tells how far the run got.
+func (c *Client) Run(ctx context.Context, job Job) (*Result, error) {
+	r := newResult(job)
+	err := c.run(ctx, job, r)
+	r.finish(err)
+	return r, err
+}
+
+func (c *Client) run(ctx context.Context, job Job, r *Result) (err error) {
+	r.begin(&r.Phases.Describe)
+	p, err := c.prepare(ctx, job)
+	if err != nil {
+		return err
+	}
+	r.describe(p)
+
+	r.begin(&r.Phases.Launch)
+	vm, err := p.launch(ctx)
+	if err != nil {
+		return fmt.Errorf("launch: %w", err)
+	}
+	r.Accel = vm.Accel()
+	// Ending the VM ends whichever step is waiting for it.
+	defer context.AfterFunc(ctx, vm.Destroy)()
+	defer func() {
+		vm.Destroy()
+		err = p.diagnose(ctx, err)
+	}()
+
+	r.begin(&r.Phases.Attest)
+	peer, err := p.attest(vm)
+	if err != nil {
+		return fmt.Errorf("attest: %w", err)
+	}
+
+	// The only source of a sandbox, and only a sandbox can be sent anything.
+	r.begin(&r.Phases.Verify)
+	sb, err := peer.verify(ctx, p, r)
+	if err != nil {
+		return fmt.Errorf("verify: %w", err)
+	}
+
+	r.begin(&r.Phases.Release)
+	if err := sb.release(ctx); err != nil {
+		return fmt.Errorf("release: %w", err)
+	}
+
+	r.begin(&r.Phases.Execute)
+	exit, err := sb.execute(ctx, r)
+	if errors.Is(err, errOverdue) {
+		return r.record(wire.Exit{Outcome: wire.TimedOut}, job.Limits.Timeout)
+	}
+	if err != nil {
+		return fmt.Errorf("execute: %w", err)
+	}
+
+	r.begin(&r.Phases.Account)
+	if err := sb.account(ctx, exit, r); err != nil {
+		return fmt.Errorf("account: %w", err)
+	}
+	return nil
+}

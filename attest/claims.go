@@ -246,7 +246,7 @@ type TCBParts struct {
 type TPMClaims struct {
 	// Bank is the hash of the quoted PCRs: sha1, sha256, sha384 or sha512.
 	Bank string `json:"bank"`
-	// SignatureHash is empty when no signature came with the quote.
+	// SignatureHash is set once Verify has found the signature valid.
 	SignatureHash string `json:"signature_hash,omitempty"`
 	// Selection lists the quoted PCRs.
 	Selection []int `json:"pcr_selection"`

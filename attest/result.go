@@ -16,9 +16,10 @@ type Check struct {
 
 // The names of the checks that Verify makes; docs/checks.md describes each.
 const (
-	CheckSignature    = "signature"
-	CheckChain        = "chain"
-	CheckCertValidity = "cert_validity"
+	CheckSignature     = "signature"
+	CheckChain         = "chain"
+	CheckCertValidity  = "cert_validity"
+	CheckSuppliedCerts = "supplied_certs"
 	// CheckCRLPresent is undecided when a revocation list is absent. It is the
 	// only check that a policy may waive.
 	CheckCRLPresent = "crl_present"
@@ -33,6 +34,7 @@ const (
 
 	CheckQEReportSignature = "qe_report_signature"
 	CheckKeyBinding        = "attestation_key_binding"
+	CheckQuotingEnclave    = "quoting_enclave"
 	CheckTCBInfo           = "tcb_info"
 	CheckQEIdentity        = "qe_identity"
 	CheckTDXModule         = "tdx_module"

@@ -30,7 +30,7 @@ type Client struct{}
 func New(o Options) (*Client, error) { return nil, errors.ErrUnsupported }
 
 // Fetch implements attest.Source.
-func (c *Client) Fetch(ctx context.Context, r attest.Request) ([][]byte, error) {
+func (c *Client) Fetch(ctx context.Context, r attest.Request, usable func([][]byte) bool) ([][]byte, error) {
 	return nil, errors.ErrUnsupported
 }
 

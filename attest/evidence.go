@@ -1,0 +1,228 @@
+package attest
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/cloister/cloister/attest/internal/cursor"
+	"github.com/cloister/cloister/attest/internal/snp"
+	"github.com/cloister/cloister/attest/internal/tdx"
+	"github.com/cloister/cloister/attest/internal/tpm"
+	"github.com/cloister/cloister/attest/internal/unwrap"
+)
+
+// MaxSize is the largest input, in bytes, that Parse and Attach take.
+const MaxSize = 4 << 20
+
+// maxCarried bounds the work that evidence from a hostile party can ask for.
+const maxCarried = 64
+
+// ErrUnrecognized is wrapped by Parse when the input holds no evidence, and by
+// Attach when it holds nothing of use.
+var ErrUnrecognized = errors.New("unrecognized content")
+
+// Evidence is a report or quote with whatever came with it. Once nothing more
+// is being attached, it is safe for concurrent use.
+type Evidence struct {
+	// Exactly one of these is set.
+	report *snp.Report
+	quote  *tdx.Quote
+	tpm    *tpm.Quote
+
+	form string
+	with companions
+}
+
+// Parse reads an SEV-SNP report, a TDX quote or a TPM 2.0 quote, and any
+// certificates, collateral and event log saved with it. The form is recognised
+// by content: binary, hex, base64, PEM, JSON, gzip and more, in any nesting.
+func Parse(data []byte) (*Evidence, error) {
+	var f finder
+	if err := f.search(data); err != nil {
+		return nil, err
+	}
+	if f.malformed != nil {
+		return nil, f.malformed
+	}
+	if n := f.with.count(); n > maxCarried {
+		return nil, fmt.Errorf("evidence carries %d certificates and other items; the limit is %d", n, maxCarried)
+	}
+	e, err := f.choose()
+	if err != nil {
+		return nil, err
+	}
+	e.with = f.with
+	return e, nil
+}
+
+// Platform is the platform that the evidence claims to come from. A simulated
+// one is declared inside the signed bytes.
+func (e *Evidence) Platform() Platform {
+	switch {
+	case e.report != nil && bytes.HasPrefix(e.report.Bytes(snp.ChipID), []byte(snp.SimulatedChip)):
+		return SimSNP
+	case e.report != nil:
+		return SNP
+	case e.quote != nil && string(e.quote.UserData) == tdx.SimulatedUserData:
+		return SimTDX
+	case e.quote != nil:
+		return TDX
+	case e.tpm != nil:
+		return TPM
+	}
+	return ""
+}
+
+// Claims returns what the evidence says, unverified.
+func (e *Evidence) Claims() Claims {
+	switch {
+	case e.report != nil:
+		leaves := e.with.leaves()
+		if i := slices.IndexFunc(leaves, func(l *snp.Leaf) bool { return fits(e.report, l) }); i >= 0 {
+			return snpClaims(e.report, leaves[i])
+		}
+		return snpClaims(e.report, nil)
+	case e.quote != nil:
+		return tdxClaims(e.quote)
+	case e.tpm != nil:
+		values, _ := e.with.quotedPCRs(e.tpm)
+		return tpmClaims(e.tpm, values)
+	}
+	return Claims{}
+}
+
+// Bytes returns the bare report or quote, without wrapper or padding. ECDSA
+// signatures are malleable, so its digest is no defence against replay.
+func (e *Evidence) Bytes() []byte {
+	switch {
+	case e.report != nil:
+		return bytes.Clone(e.report[:])
+	case e.quote != nil:
+		return bytes.Clone(e.quote.Raw)
+	case e.tpm != nil:
+		return bytes.Clone(e.tpm.Raw)
+	}
+	return nil
+}
+
+// Form describes how the evidence was saved, for a person: "raw binary", or
+// "JSON, base64, with a certificate table".
+func (e *Evidence) Form() string { return e.form }
+
+// A finder collects what one input holds.
+type finder struct {
+	hardware, tpm []*Evidence
+	with          companions
+	// malformed is about something that is evidence, but cannot be read.
+	malformed error
+	// hclTDX notes an Azure structure whose TD report only its own host can check.
+	hclTDX bool
+}
+
+func (f *finder) search(data []byte) error {
+	if len(data) > MaxSize {
+		return fmt.Errorf("input is larger than the limit of %d MiB", MaxSize>>20)
+	}
+	return unwrap.Walk(bytes.Clone(data), MaxSize, f.visit)
+}
+
+func (f *finder) visit(p unwrap.Part) (bool, error) {
+	if p.Members != nil {
+		if report := snp.FromJSON(p.Members); report != nil {
+			p = unwrap.Part{Data: report[:], Form: append(slices.Clip(p.Form), "JSON fields")}
+		}
+	}
+	if !p.Text {
+		taken, err := f.takeEvidence(p.Data, slices.Clip(p.Form))
+		if f.malformed == nil {
+			f.malformed = err
+		}
+		if taken || err != nil {
+			return true, nil
+		}
+	}
+	return f.with.take(p), nil
+}
+
+func (f *finder) takeEvidence(b []byte, form []string) (bool, error) {
+	// Azure's paravisor puts a header before the report, and claims after it.
+	const hclHeader = 32
+	if bytes.HasPrefix(b, []byte("HCLA")) && len(b) > hclHeader {
+		if b[hclHeader] == tdx.TEEType {
+			f.hclTDX = true
+			return true, nil
+		}
+		b, form = b[hclHeader:min(len(b), hclHeader+snp.Size)], append(form, "Azure HCL")
+	}
+
+	e := new(Evidence)
+	var rest []byte
+	var err error
+	if e.quote, err = tdx.Parse(b); e.quote != nil {
+		rest = b[len(e.quote.Raw):]
+	} else if err == nil {
+		e.report, rest, err = snp.Parse(b)
+	}
+	if e.Platform() == "" && err == nil {
+		e.tpm, err = tpm.ParseQuote(b)
+	}
+	if e.Platform() == "" {
+		return false, err
+	}
+
+	if len(form) == 0 {
+		form = []string{"raw binary"}
+	}
+	note, err := f.takeTrailer(rest)
+	if note != "" {
+		form = append(form, note)
+	}
+	e.form = strings.Join(form, ", ")
+	if e.tpm != nil {
+		f.tpm = append(f.tpm, e)
+	} else {
+		f.hardware = append(f.hardware, e)
+	}
+	return true, err
+}
+
+// takeTrailer reads what follows a report or quote, and describes it.
+func (f *finder) takeTrailer(rest []byte) (string, error) {
+	if len(rest) == 0 {
+		return "", nil
+	}
+	if cursor.All(rest, 0) {
+		return "padded with zeros", nil
+	}
+	if taken, err := f.with.takeTable(rest); taken || err != nil {
+		return "with a certificate table", err
+	}
+	if text := bytes.TrimLeft(rest, "\x00\r\n"); bytes.HasPrefix(text, []byte("-----BEGIN ")) {
+		return "with collateral", unwrap.Walk(text, len(text), func(p unwrap.Part) (bool, error) { return f.with.take(p), nil })
+	}
+	return fmt.Sprintf("followed by %d unsigned bytes, which are ignored", len(rest)), nil
+}
+
+// choose picks the evidence to judge. A TPM quote beside hardware evidence is
+// the lesser claim, and of a TPM's quotes of several banks SHA-256 is the one
+// that firmware logs most reliably.
+func (f *finder) choose() (*Evidence, error) {
+	switch {
+	case len(f.hardware) > 0:
+		first := f.hardware[0]
+		if slices.ContainsFunc(f.hardware, func(e *Evidence) bool { return !bytes.Equal(e.Bytes(), first.Bytes()) }) {
+			return nil, fmt.Errorf("input holds %d reports or quotes that differ; give one at a time", len(f.hardware))
+		}
+		return first, nil
+	case f.hclTDX:
+		return nil, errors.New("this Azure HCL structure holds a TD report, which only its own machine can check; give the TDX quote")
+	case len(f.tpm) > 0:
+		return slices.MaxFunc(f.tpm, func(a, b *Evidence) int { return bankRank(a.tpm) - bankRank(b.tpm) }), nil
+	case f.with.count() > 0:
+		return nil, fmt.Errorf("%w: this is a certificate, collateral or a log, not a report or quote", ErrUnrecognized)
+	}
+	return nil, fmt.Errorf("%w: no SEV-SNP report, TDX quote or TPM quote found", ErrUnrecognized)
+}

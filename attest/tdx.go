@@ -1,0 +1,252 @@
+package attest
+
+import (
+	"bytes"
+	"cmp"
+	"crypto"
+	"crypto/x509"
+	"encoding/binary"
+	"fmt"
+	"slices"
+
+	"github.com/cloister/cloister/attest/internal/eventlog"
+	"github.com/cloister/cloister/attest/internal/pki"
+	"github.com/cloister/cloister/attest/internal/tdx"
+)
+
+// verifyTDX makes the checks on a quote, and says whether it is authentic. The
+// attestation key signs the quote, the quoting enclave's report vouches for
+// that key, and the PCK signs that report.
+func (r *run) verifyTDX(q *tdx.Quote, anchors pki.Anchors) bool {
+	r.Claims = tdxClaims(q)
+	ok := r.check(CheckReportFormat, string(q.VendorID) == tdx.IntelVendorID,
+		"vendor id "+Hex(tdx.IntelVendorID).String(), "vendor id "+Hex(q.VendorID).String(), hintAltered)
+	ok = r.signed(CheckSignature, q.SignatureOK(), "the attestation key", hintAltered) && ok
+
+	binding := tdx.KeyBinding(q.AttestationKey, q.QEAuthData)
+	ok = r.check(CheckKeyBinding, bytes.Equal(binding, q.QE.ReportData()),
+		Hex(binding).String(), Hex(q.QE.ReportData()).String(), hintAltered) && ok
+
+	pck := q.PCK.Certificate
+	qeSigned := r.verifier.memo.Signed("qe report", pck, func() bool { return tdx.SignedBy(pck, q.QE, q.QESignature) }, q.QE, q.QESignature)
+	ok = r.signed(CheckQEReportSignature, qeSigned, "the PCK", hintAltered) && ok
+
+	p := r.vendorPath(pck, []*x509.Certificate{q.CA}, anchors)
+	ca := map[string]string{tdx.NamePlatformCA: "platform", tdx.NameProcessorCA: "processor"}[q.CA.Subject.CommonName]
+	var fault string
+	if pck.Subject.CommonName != tdx.NamePCK || ca == "" {
+		fault = fmt.Sprintf("%s under %s is not a PCK certificate", certName(pck), certName(q.CA))
+	} else if p != nil && !q.Root.Equal(p.root()) && !r.verifier.memo.Issued(q.Root, p.root()) {
+		fault = "the root in the quote is forged"
+	}
+	if !r.checkVendorPath(p, pck, "Intel", fault) {
+		return false
+	}
+	ok = r.checkValidity(p) && ok
+
+	info := r.checkDocument(CheckTCBInfo, q, p.root())
+	identity := r.checkDocument(CheckQEIdentity, q, p.root())
+	issued := []*x509.Certificate{q.CA}
+	for _, d := range []signedDocument{info, identity} {
+		if d.Document != nil {
+			issued = append(issued, d.signer)
+		}
+	}
+	ok = r.checkRevocation(
+		crlNeed{p.root(), issued, Request{Kind: KindRootCRL}, "root_crl"},
+		crlNeed{q.CA, p[:1], Request{Kind: KindPCKCRL, CA: ca}, "pck_crl"}) && ok
+	r.checkSupplied(p.root(), issued...)
+	ok = r.checkQuotingEnclave(q, identity.Document) && ok
+	r.checkTCBLevel(q, info.Document, identity.Document)
+	r.checkCCEL(q)
+	return ok
+}
+
+// A signedDocument is a sound document and its signer, or else says why there
+// is none. All its fields are zero if there was not even a candidate.
+type signedDocument struct {
+	*tdx.Document
+	signer   *x509.Certificate
+	fault    string
+	noSigner bool
+}
+
+// checkDocument finds the TCB info or QE identity for q, and records its check.
+func (r *run) checkDocument(name string, q *tdx.Quote, root *x509.Certificate) signedDocument {
+	kind, req, subject := tdx.KindQEIdentity, Request{Kind: KindQEIdentity}, "the TD quoting enclave's identity"
+	applies := func(d *tdx.Document) bool { return d.ID == "TD_QE" }
+	if name == CheckTCBInfo {
+		kind, req = tdx.KindTCBInfo, Request{Kind: KindTCBInfo, FMSPC: slices.Clone(q.PCK.FMSPC)}
+		subject = "TDX TCB info for FMSPC " + req.FMSPC.String()
+		applies = func(d *tdx.Document) bool {
+			return d.ID == "TDX" && bytes.Equal(d.FMSPC, q.PCK.FMSPC) && bytes.Equal(d.PCEID, q.PCK.PCEID)
+		}
+	}
+	absence := r.obtain(req, func(with *companions) bool { return r.bestDocument(with, kind, applies, root).Document != nil })
+	d := r.bestDocument(&r.with, kind, applies, root)
+
+	expected := fmt.Sprintf("%s, signed and current at %s", subject, stamp(r.now))
+	switch {
+	case d.Document != nil:
+		r.check(name, true, expected, fmt.Sprintf("evaluation number %d, valid until %s", d.EvaluationNumber, stamp(d.NextUpdate)), "")
+		r.used(name+".json", d.Raw)
+		r.used(name+"_issuer_chain.pem", pki.EncodePEM(d.signer, root))
+	case d.fault != "":
+		r.check(name, false, expected, d.fault, hintDates)
+	case d.noSigner:
+		r.undecided(name, expected, "the certificate of its signer was not supplied", "supply the issuer chain that Intel serves with it")
+	default:
+		r.undecided(name, expected, absence, hintFetch)
+	}
+	return d
+}
+
+// bestDocument picks, of the sound documents that apply, the latest evaluation.
+func (r *run) bestDocument(with *companions, kind string, applies func(*tdx.Document) bool, root *x509.Certificate) (best signedDocument) {
+	memo := &r.verifier.memo
+	var signers []*x509.Certificate
+	noSigner := true
+	for _, c := range with.certs {
+		if c.Subject.CommonName == tdx.NameTCBSigning {
+			if noSigner = false; memo.Issued(c, root) {
+				signers = append(signers, c)
+			}
+		}
+	}
+	var fault, forged string
+	for _, d := range with.documents {
+		if d.Kind != kind {
+			continue
+		}
+		if noSigner {
+			best.noSigner = best.noSigner || applies(d)
+			continue
+		}
+		var signer *x509.Certificate
+		for _, c := range signers {
+			// Intel has renewed this certificate with the same key.
+			if (signer == nil || r.expired(path{signer}) != "") &&
+				memo.Signed("document", c, func() bool { return d.SignedBy(c) }, d.Signed, d.Signature) {
+				signer = c
+			}
+		}
+		if signer == nil {
+			forged = "its signature is not that of the root's TCB signing key"
+		} else if applies(d) {
+			if f := r.documentFault(d, signer); f != "" {
+				fault = f
+			} else if best.Document == nil || cmp.Or(d.EvaluationNumber-best.EvaluationNumber, d.IssueDate.Compare(best.IssueDate)) > 0 {
+				best.Document, best.signer = d, signer
+			}
+		}
+	}
+	best.fault = cmp.Or(fault, forged)
+	return best
+}
+
+func (r *run) documentFault(d *tdx.Document, signer *x509.Certificate) string {
+	if err := d.Validate(); err != nil {
+		return "it cannot be used: " + err.Error()
+	}
+	if fault := r.outOfDate(d.IssueDate, d.NextUpdate); fault != "" {
+		return "it " + fault
+	}
+	return r.expired(path{signer})
+}
+
+func (r *run) checkQuotingEnclave(q *tdx.Quote, identity *tdx.Document) bool {
+	enclave, expected := tdx.IntelQE(), "Intel's TD quoting enclave, by its pinned identity"
+	if identity != nil {
+		enclave, expected = identity.Enclave, "the enclave that the QE identity describes"
+	}
+	if err := enclave.Match(q.QE); err != nil {
+		return r.check(CheckQuotingEnclave, false, expected, err.Error(), "another enclave made this quote; do not trust it")
+	}
+	return r.check(CheckQuotingEnclave, true, expected, fmt.Sprintf("matches, at version %d", q.QE.SVN()), "")
+}
+
+// checkTCBLevel works out the TCB status. It refuses only the two statuses that
+// no policy may accept. Either document may be nil.
+func (r *run) checkTCBLevel(q *tdx.Quote, info, identity *tdx.Document) {
+	const expected, expectedModule = "a TCB level that Intel lists and has not revoked", "a TDX module that the TCB info describes"
+	if info == nil || identity == nil {
+		r.undecided(CheckTCBLevel, expected, "unknown without a sound TCB info and QE identity", "settle those two checks first")
+		return
+	}
+	platform, module, err := info.Judge(q)
+	if err != nil {
+		r.check(CheckTDXModule, false, expectedModule, err.Error(), "get current collateral; if this stays, the module is not Intel's")
+		return
+	}
+	r.check(CheckTDXModule, true, expectedModule, fmt.Sprintf("major version %d, SVN %d", q.TEETCBSVN[1], q.TEETCBSVN[0]), "")
+
+	qe := identity.JudgeQE(q.QE)
+	all := tdx.Merge(tdx.Merge(platform, module), qe)
+	r.Claims.TCBStatus, r.Claims.Advisories = TCBStatus(all.Status), all.Advisories
+	r.Claims.TDX.TCBParts = &TCBParts{TCBStatus(platform.Status), TCBStatus(module.Status), TCBStatus(qe.Status)}
+	r.Claims.TDX.TCBEvaluationDataNumber = min(info.EvaluationNumber, identity.EvaluationNumber)
+	r.check(CheckTCBLevel, all.Status != tdx.Revoked && all.Status != tdx.NoMatchingLevel, expected,
+		fmt.Sprintf("%s (platform %s, module %s, quoting enclave %s)", all.Status, platform.Status, cmp.Or(module.Status, "not rated"), qe.Status),
+		"the host needs newer firmware, microcode or TDX software, and then a new PCK certificate")
+}
+
+// checkCCEL replays the event logs, if there are any. A log numbers RTMR0 as 1.
+// RTMR3 belongs to the running guest, so it counts only if the log extends it.
+func (r *run) checkCCEL(q *tdx.Quote) {
+	log := r.checkEventLogs("the quote's RTMRs", func(l *eventlog.Log) string {
+		for i, want := range q.RTMRs {
+			register := eventlog.Register{Bank: crypto.SHA384, Index: i + 1}
+			if got := l.Value(register); !bytes.Equal(got, want) && (i < 3 || l.Values[register] != nil) {
+				return fmt.Sprintf("it gives RTMR%d %x, the quote has %x", i, got, want)
+			}
+		}
+		return ""
+	})
+	if log != nil {
+		r.Claims.TDX.Events = log.Events
+	}
+}
+
+// checkEventLogs returns the first log in which mismatch finds nothing. Logs are
+// not signed, so one that replays is the guest's and any other is a stray.
+func (r *run) checkEventLogs(registers string, mismatch func(*eventlog.Log) string) *eventlog.Log {
+	expected, logs := "a log that replays to "+registers, r.with.logs
+	var fault string
+	for _, l := range logs {
+		if l.Err != nil {
+			fault = "it cannot be read: " + l.Err.Error()
+		} else if fault = mismatch(l); fault == "" {
+			actual := fmt.Sprintf("%d events replay", l.Events)
+			if others := len(slices.DeleteFunc(slices.Clone(logs), func(o *eventlog.Log) bool { return bytes.Equal(o.Raw, l.Raw) })); others > 0 {
+				actual += fmt.Sprintf("; other logs passed over: %d", others)
+			}
+			r.check(CheckEventLog, true, expected, actual, "")
+			r.used("eventlog.bin", l.Raw)
+			return l
+		}
+	}
+	if len(logs) > 0 {
+		r.check(CheckEventLog, false, expected, fault, "the log is incomplete, altered or from another boot; get it again with the evidence")
+	}
+	return nil
+}
+
+func tdxClaims(q *tdx.Quote) Claims {
+	own := func(b []byte) Hex { return slices.Clone(b) }
+	attributes := Bits(binary.LittleEndian.Uint64(q.TDAttributes))
+	return Claims{
+		Product: q.PCK.Product(), Version: int(q.Version), Signer: "pck", Debug: attributes&0xff != 0,
+		Measurement: own(q.MRTD), ReportData: own(q.ReportData), HostData: own(q.MRConfigID),
+		RTMRs: []Hex{own(q.RTMRs[0]), own(q.RTMRs[1]), own(q.RTMRs[2]), own(q.RTMRs[3])},
+		TDX: &TDXClaims{
+			TDAttributes:  own(q.TDAttributes),
+			SEPTVEDisable: attributes.Has(28), Migratable: attributes.Has(29), PerfMon: attributes.Has(63),
+			XFAM: own(q.XFAM), MROwner: own(q.MROwner), MROwnerConfig: own(q.MROwnerConfig),
+			TEETCBSVN: own(q.TEETCBSVN), MRSeam: own(q.MRSeam), MRSignerSeam: own(q.MRSignerSeam),
+			SeamAttributes: own(q.SeamAttributes), QEISVSVN: q.QE.SVN(),
+			BodyType: int(q.BodyType), TEETCBSVN2: own(q.TEETCBSVN2), MRServiceTD: own(q.MRServiceTD),
+			FMSPC: own(q.PCK.FMSPC), PPID: own(q.PCK.PPID),
+			PCKSGXComponents: slices.Clone(q.PCK.Components[:]), PCKPCESVN: q.PCK.PCESVN,
+		},
+	}
+}

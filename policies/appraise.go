@@ -96,7 +96,7 @@ func (p *Policy) Appraise(r *attest.Result, want Expect) Verdict {
 // appraiseMachine makes the checks that do not concern one job or one caller.
 func (p *Policy) appraiseMachine(r *attest.Result, want Expect) *appraisal {
 	a := &appraisal{Verdict{
-		Genuine: r.Genuine, Simulated: r.Simulated || r.Platform.Simulated(), Platform: r.Platform, Claims: r.Claims,
+		Genuine: r.Genuine, Simulated: r.Simulated || r.Platform.Simulated(), Platform: r.Platform, Claims: r.Claims, Policy: p.id,
 	}}
 	m := p.machines[r.Platform]
 	p.judgePlatform(a, want.Platform)
@@ -115,7 +115,7 @@ func (p *Policy) appraiseMachine(r *attest.Result, want Expect) *appraisal {
 	if m != nil {
 		m.judge(a, r.Platform, r.Claims)
 	}
-	if p.baseline {
+	if p.id == baselineID {
 		a.note("no measurement was checked: without a policy, nothing says which software this guest should run")
 	} else if m != nil && m.anyMeasurement {
 		a.note(`no measurement was checked: the policy has "measurements: any"`)
@@ -139,7 +139,7 @@ func (p *Policy) judgePlatform(a *appraisal, only attest.Platform) {
 	case c.OK && only != "":
 		c.OK, c.Expected, c.Hint = only == a.Platform, string(only), "the host started another kind of VM than was asked for"
 		reason = "platform is not the one asked for"
-	case a.Simulated && p.baseline:
+	case a.Simulated && p.id == baselineID:
 		c.Hint, reason = "simulated evidence proves nothing about hardware; in a test, allow it with --simulate", "simulated evidence is not allowed"
 	case a.Simulated:
 		c.Hint = "simulated evidence proves nothing about hardware; in a test, use a separate policy that names " + c.Actual

@@ -65,6 +65,8 @@ const (
 	chipIDSize      = 64
 	turinChipIDSize = 8
 	ppidSize        = 16
+	// lowestVMPL is the least privileged level within a guest.
+	lowestVMPL = 3
 )
 
 // newMachine has the defaults of the keys that may be left out.
@@ -149,7 +151,7 @@ func (m *machine) readSNP(f document.Fields) {
 	if v := f.Get("vmpl"); v.Present() {
 		m.vmpls = nil
 		for _, item := range v.Some() {
-			m.vmpls = append(m.vmpls, uint32(item.Uint(3)))
+			m.vmpls = append(m.vmpls, uint32(item.Uint(lowestVMPL)))
 		}
 	}
 	m.readChips(f, "a chip id", chipIDSize, turinChipIDSize)

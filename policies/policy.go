@@ -7,6 +7,7 @@
 package policies
 
 import (
+	"crypto/sha256"
 	"crypto/x509"
 	"errors"
 	"fmt"
@@ -23,7 +24,8 @@ import (
 // A Policy is what a relying party requires. It never changes once made, and is
 // safe for concurrent use. The zero value refuses everything.
 type Policy struct {
-	baseline bool
+	// id is what Verdict.Policy shows.
+	id       string
 	expires  time.Time
 	machines map[attest.Platform]*machine
 	simRoots []*x509.Certificate
@@ -31,6 +33,8 @@ type Policy struct {
 	terms *terms.Terms
 	cases []testCase
 }
+
+const baselineID = "baseline"
 
 // platforms is in the order in which they are shown.
 var platforms = []attest.Platform{attest.SNP, attest.TDX, attest.TPM, attest.SimSNP, attest.SimTDX}
@@ -62,6 +66,7 @@ func Parse(name string, data []byte) (*Policy, error) {
 	}
 	f.Get("description").Text()
 	p := &Policy{
+		id:       fmt.Sprintf("sha256:%x", sha256.Sum256(data)),
 		expires:  f.Get("expires").Time(),
 		machines: readMachines(f.Need("platforms", "name at least one, such as snp or tdx")),
 		simRoots: readRoots(f.Get("simulator_roots")),
@@ -80,7 +85,7 @@ func Parse(name string, data []byte) (*Policy, error) {
 // and any firmware that the vendor still vouches for, but not a guest that its
 // host can debug or migrate. It allows simulated evidence only if asked to.
 func Baseline(allowSimulated bool) *Policy {
-	p := &Policy{baseline: true, machines: map[attest.Platform]*machine{}}
+	p := &Policy{id: baselineID, machines: map[attest.Platform]*machine{}}
 	for _, platform := range platforms {
 		if allowSimulated || !platform.Simulated() {
 			m := newMachine()
@@ -118,7 +123,7 @@ func Pin(platform attest.Platform, m measure.Measurement) (*Policy, error) {
 		want = append(want, register{name, slices.Clone(registers[i])})
 	}
 	pinned.measurements = []measurement{want}
-	return &Policy{machines: map[attest.Platform]*machine{platform: pinned}}, nil
+	return &Policy{id: "pinned", machines: map[attest.Platform]*machine{platform: pinned}}, nil
 }
 
 // Verifier returns a new verifier that trusts the roots that p names, and this

@@ -18,6 +18,9 @@ type Verdict struct {
 	Platform  attest.Platform `json:"platform"`
 	Claims    attest.Claims   `json:"claims"`
 	Checks    []attest.Check  `json:"checks"`
+	// Policy is "sha256:" and the digest of the policy's file, or else "baseline"
+	// or "pinned".
+	Policy string `json:"policy"`
 	// Notes say what was not checked, for a person.
 	Notes []string `json:"notes,omitempty"`
 

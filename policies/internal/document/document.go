@@ -109,8 +109,26 @@ func (d *Document) parse(data []byte) *yaml.Node {
 	}
 	if !new(expansion).fits(root, 0) {
 		d.faultf(0, "is nested too deeply, or its aliases expand too far; write the values out")
+		return nil
+	}
+	if lines := placeholders(root); len(lines) > 0 {
+		d.faultf(0, `is a template, and accepts nothing until each %s is replaced (line %s); "cloister policy init" fills in what it can`,
+			Placeholder, strings.Join(lines[:min(len(lines), maxFaults)], ", "))
 	}
 	return root
+}
+
+// Placeholder marks a value that a template leaves to its user.
+const Placeholder = "FILL-IN"
+
+func placeholders(n *yaml.Node) (lines []string) {
+	if n.Kind == yaml.ScalarNode && n.Style == 0 && n.Value == Placeholder {
+		return []string{strconv.Itoa(n.Line)}
+	}
+	for _, child := range n.Content {
+		lines = append(lines, placeholders(child)...)
+	}
+	return lines
 }
 
 // decode returns data as UTF-8 with Unix line ends. A byte that is not UTF-8

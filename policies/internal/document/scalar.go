@@ -12,9 +12,6 @@ import (
 	"go.yaml.in/yaml/v3"
 )
 
-// Placeholder marks a value that a template leaves to its user.
-const Placeholder = "FILL-IN"
-
 // scalar returns v exactly as typed, so that YAML's guesses (that 0012 is ten,
 // that 1e5 is a number) never apply.
 func (v Value) scalar(want string) (string, bool) {
@@ -28,8 +25,6 @@ func (v Value) scalar(want string) (string, bool) {
 		v.Faultf("%s is not UTF-8; save the file as UTF-8", Quote(v.node.Value))
 	case v.node.Style == 0 && strings.IndexAny(v.node.Value, "“”‘’„") == 0:
 		v.Faultf(`%s starts with a curly quote; use straight ones (")`, Quote(v.node.Value))
-	case v.Is(Placeholder):
-		v.Faultf(`is not filled in; "cloister policy init" fills in a template`)
 	default:
 		return v.node.Value, true
 	}

@@ -209,9 +209,9 @@ func (c *input) judge(given manifest.Input, d manifest.Disclosure) (problem stri
 	return ""
 }
 
-// LooksLikeCode reports whether an input's name suggests that something will
-// load it. It feeds warnings and first drafts only, so it need not be complete.
-func LooksLikeCode(name string) bool {
+// looksLikeCode reports whether an input's name suggests that something will
+// load it. It only feeds a warning, so it need not be complete.
+func looksLikeCode(name string) bool {
 	return strings.HasPrefix(path.Base(name), ".") || slices.Contains(strings.Fields(
 		".py .pyc .pyw .pyz .pth .ipynb .so .sh .bash .js .mjs .cjs .ts .rb .pl .pm .php .lua .r .jl .jar .class .wasm .whl .egg .pkl .pickle .sql .awk .go .c"),
 		strings.ToLower(path.Ext(name)))
@@ -223,7 +223,7 @@ func (in inputs) weaknesses() []string {
 	}
 	var weak []string
 	for _, c := range in.data {
-		if c.executable || LooksLikeCode(c.name) {
+		if c.executable || looksLikeCode(c.name) {
 			weak = append(weak, "inputs: "+document.Quote(c.name)+" looks like code but is listed as data, so it may hold anything")
 		} else if c.folder {
 			weak = append(weak, "inputs: the folder "+document.Quote(c.name)+" may hold anything, including code and links to secrets")

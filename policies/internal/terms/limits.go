@@ -114,19 +114,10 @@ func (l limits) judge(given manifest.Limits) Finding {
 		expected = []string{"any"}
 	}
 	var actual []string
-	for _, pair := range ShowLimits(given) {
-		actual = append(actual, pair[0]+" "+pair[1])
+	for _, dim := range dimensions {
+		actual = append(actual, dim.key+" "+dim.show(dim.of(given)))
 	}
 	return Finding{Name: "limits", OK: true, Expected: strings.Join(expected, ", "), Actual: strings.Join(actual, ", ")}.unless("the limit on", problems)
-}
-
-// ShowLimits returns each key and value of l as a policy spells them.
-func ShowLimits(l manifest.Limits) [][2]string {
-	var pairs [][2]string
-	for _, dim := range dimensions {
-		pairs = append(pairs, [2]string{dim.key, dim.show(dim.of(l))})
-	}
-	return pairs
 }
 
 func (dim dimension) showSpan(s span) string {

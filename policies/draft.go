@@ -1,0 +1,220 @@
+package policies
+
+import (
+	"cmp"
+	"embed"
+	"errors"
+	"fmt"
+	"regexp"
+	"strings"
+	"time"
+
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/measure"
+	"github.com/cloister/cloister/attest/sim"
+	"github.com/cloister/cloister/policies/internal/document"
+	"github.com/cloister/cloister/policies/internal/terms"
+)
+
+//go:embed production.yaml regulated.yaml ci.yaml
+var templates embed.FS
+
+// A Draft holds what is known towards a new policy.
+type Draft struct {
+	// Template is production, regulated or ci. Empty means ci for a simulated
+	// platform, and production for any other.
+	Template string
+	Platform attest.Platform
+	// Measurement is the guest bundle's predicted one. It is unused with Seen.
+	Measurement measure.Measurement
+	// Seen, if set, is trusted: its measurement, processor and firmware become
+	// the policy's. Nothing that the baseline refuses is carried over.
+	Seen *attest.Claims
+	// Job is the one job to allow. Nil allows any, except under regulated.
+	Job *Job
+	// Data names the inputs of Job whose content may vary. The rest are pinned.
+	Data    []string
+	Expires time.Time
+}
+
+// Render returns a commented policy. Whatever d does not tell is marked FILL-IN,
+// and Parse refuses the policy until a person has replaced each mark.
+func (d Draft) Render() ([]byte, error) {
+	name, err := d.templateName()
+	if err != nil {
+		return nil, err
+	}
+	template, err := templates.ReadFile(name + ".yaml")
+	if err != nil {
+		return nil, fmt.Errorf("there is no template %q: choose production, regulated or ci", name)
+	}
+	// The first line says how to fill the template in.
+	_, text, _ := strings.Cut(strings.ReplaceAll(string(template), "\r\n", "\n"), "\n")
+	values := map[string]string{}
+	switch {
+	case d.Job != nil && d.Job.Manifest != nil:
+		if values, err = d.jobValues(name); err != nil {
+			return nil, err
+		}
+	case len(d.Data) > 0:
+		return nil, errors.New("data inputs are named, but there is no job")
+	case name == "regulated":
+		for _, key := range []string{"image", "command", "inputs", "limits", "recipients"} {
+			values[key] = document.Placeholder
+		}
+	default:
+		text, _, _ = strings.Cut(text, "# The job. ")
+		text += "# Any job may run. Conditions here would pin its image, command and inputs.\nmanifest: any\n"
+	}
+	values["platforms"] = "\n" + terms.Entry(string(d.Platform), d.machine())
+	values["expires"] = document.Placeholder
+	if !d.Expires.IsZero() {
+		values["expires"] = d.Expires.UTC().Format(time.DateOnly)
+	}
+	return []byte(strings.TrimRight(fill(text, values), "\n") + "\n"), nil
+}
+
+func (d Draft) templateName() (string, error) {
+	simulated := d.Platform.Simulated()
+	switch {
+	case !simulated && d.Platform != attest.SNP && d.Platform != attest.TDX && d.Platform != attest.TPM:
+		return "", fmt.Errorf("there is no platform %q: choose %s", d.Platform, strings.Join(texts(platforms), ", "))
+	case d.Template == "" && simulated:
+		return "ci", nil
+	case d.Template == "production" && simulated:
+		return "", fmt.Errorf("the production template never allows simulated evidence, which %s is; use the ci template", d.Platform)
+	case d.Template == "ci" && !simulated:
+		return "", fmt.Errorf("the ci template is for simulated evidence, which %s is not; use the production template", d.Platform)
+	}
+	return cmp.Or(d.Template, "production"), nil
+}
+
+func (d Draft) jobValues(template string) (map[string]string, error) {
+	m := d.Job.Manifest
+	if template == "regulated" && (len(m.Egress) > 0 || m.Interactive || len(m.Recipients) == 0) {
+		return nil, errors.New("the regulated template is for a job that has no egress, is not interactive and seals its output to a recipient")
+	}
+	values, example, err := terms.Draft(m, d.Job.Disclosure, d.Data)
+	if err != nil {
+		return nil, err
+	}
+	values["tests"] = "\n- accept: the job\n  " + strings.ReplaceAll(terms.Entry("job", example), "\n", "\n  ") + `
+- refuse: a variable that loads other code
+  like: the job
+  job: {env: {LD_PRELOAD: /sandbox/other.so}}
+  because: manifest_env
+- refuse: a way out
+  like: the job
+  job: {egress: ["other.example:443"]}
+  because: manifest_egress`
+	return values, nil
+}
+
+// blank matches a key that is to be filled in, with the comment above it.
+var blank = regexp.MustCompile(`(?m)((?:^ *#.*\n)*)^( *)(\w+): ` + document.Placeholder + `\n`)
+
+// fill puts values into a template, and drops the keys for which it has none.
+func fill(template string, values map[string]string) string {
+	return blank.ReplaceAllStringFunc(template, func(match string) string {
+		parts := blank.FindStringSubmatch(match)
+		comment, indent, key := parts[1], parts[2], parts[3]
+		if values[key] == "" {
+			return ""
+		}
+		return comment + indent + strings.ReplaceAll(terms.Entry(key, values[key]), "\n", "\n"+indent) + "\n"
+	})
+}
+
+// machine returns the block under the platform's name.
+func (d Draft) machine() string {
+	c := d.predicted()
+	text := "\n# List the next one beside it for a rolling upgrade."
+	if d.Seen != nil {
+		c = *d.Seen
+		text = "\n# Copied from one piece of evidence, so only as trustworthy as that guest."
+	}
+	text += "\nmeasurements:"
+	switch hardware(d.Platform) {
+	case attest.SNP:
+		text += "\n  - " + orBlank(c.Measurement.String()) + draftSNP(c)
+	case attest.TDX:
+		text += draftRegisters(registers(c), registerNames(attest.TDX)) + draftTDX(c)
+	default:
+		var names []string
+		for _, r := range registers(c) {
+			names = append(names, r.name)
+		}
+		if c.TPM == nil || len(names) == 0 {
+			names = []string{pcrName(0)}
+		}
+		text += draftRegisters(registers(c), names) +
+			"\n# The PEM certificate to which attestation keys must chain, under \"roots: |\".\nroots: " + document.Placeholder
+	}
+	return text
+}
+
+// predicted returns the claims that a bundle and a platform alone foretell.
+func (d Draft) predicted() attest.Claims {
+	c := attest.Claims{Measurement: d.Measurement.Digest}
+	for _, value := range d.Measurement.RTMRs {
+		c.RTMRs = append(c.RTMRs, value)
+	}
+	switch tcb := sim.SNPTCB(); d.Platform {
+	case attest.SimSNP:
+		c.Product, c.SNP = sim.SNPProduct, &attest.SNPClaims{ReportedTCB: tcb, CurrentTCB: tcb, CommittedTCB: tcb, LaunchTCB: tcb}
+	case attest.SimTDX:
+		c.Product, c.TDX = sim.TDXProduct, &attest.TDXClaims{TCBEvaluationDataNumber: sim.TDXEvaluationNumber}
+	case attest.TDX:
+		c.TDX = new(attest.TDXClaims)
+	}
+	return c
+}
+
+func orBlank(text string) string { return cmp.Or(text, document.Placeholder) }
+
+func draftRegisters(m measurement, names []string) string {
+	text, lead := "", "\n  - "
+	for _, name := range names {
+		text += lead + name + ": " + orBlank(m.get(name).String())
+		lead = "\n    "
+	}
+	return text
+}
+
+const missingCRLLines = "\n# To go on when the vendor's revocation list cannot be had:\n# allow: [missing_crl]"
+
+func draftSNP(c attest.Claims) string {
+	text := "\n# The processors allowed, each with its oldest acceptable firmware."
+	if c.SNP == nil || c.Product == "" {
+		return text + "\n# Take the numbers from AMD's security bulletins, in this form:" +
+			"\n#   Genoa:\n#     min_tcb: {bootloader: N, tee: N, snp: N, microcode: N}\nproducts: " + document.Placeholder + missingCRLLines
+	}
+	text += "\nproducts:\n  " + c.Product + ":"
+	least := c.SNP.ReportedTCB
+	for _, t := range []attest.TCB{c.SNP.CurrentTCB, c.SNP.CommittedTCB, c.SNP.LaunchTCB} {
+		least = attest.TCB{
+			FMC: min(least.FMC, t.FMC), Bootloader: min(least.Bootloader, t.Bootloader), TEE: min(least.TEE, t.TEE),
+			SNP: min(least.SNP, t.SNP), Microcode: min(least.Microcode, t.Microcode),
+		}
+	}
+	fmc := ""
+	if c.Product == "Turin" {
+		fmc = fmt.Sprintf("fmc: %d, ", least.FMC)
+	}
+	text += fmt.Sprintf("\n    min_tcb: {%sbootloader: %d, tee: %d, snp: %d, microcode: %d}", fmc, least.Bootloader, least.TEE, least.SNP, least.Microcode)
+	vmpl := c.SNP.VMPL
+	if vmpl > lowestVMPL {
+		vmpl = 0
+	}
+	return text + fmt.Sprintf("\n# The privilege level within the guest that asks for reports.\nvmpl: %d", vmpl) + missingCRLLines
+}
+
+func draftTDX(c attest.Claims) string {
+	text := "\nproducts: " + cmp.Or(c.Product, "any") +
+		"\n# Intel's judgement of the firmware.\ntcb_statuses: [UpToDate]" +
+		"\n# The oldest edition of that judgement that counts.\nmin_evaluation_number: "
+	if c.TDX == nil || c.TDX.TCBEvaluationDataNumber == 0 {
+		return text + document.Placeholder
+	}
+	return text + fmt.Sprint(c.TDX.TCBEvaluationDataNumber)
+}

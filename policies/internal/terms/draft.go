@@ -1,0 +1,131 @@
+package terms
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/policies/internal/document"
+)
+
+// Draft returns, by key, the YAML of conditions that allow this job alone,
+// except that the inputs named in data may have any content. It also returns the
+// job as a test spells it. A value is one line, or a block that starts with a
+// newline. A key at its default is left out.
+func Draft(m *manifest.Manifest, d manifest.Disclosure, data []string) (conditions map[string]string, example string, err error) {
+	c := map[string]string{
+		"image":   m.Image.RootHash.String(),
+		"command": flow(m.Command),
+	}
+	for _, dim := range dimensions {
+		c["limits"] += "\n" + dim.key + ": " + dim.show(dim.of(m.Limits))
+	}
+	for key, on := range map[string]bool{"skip_entrypoint": m.SkipEntrypoint, "interactive": m.Interactive, "terminal": m.Terminal} {
+		if on {
+			c[key] = "true"
+		}
+	}
+	if m.WorkDir != "" {
+		c["workdir"] = scalar(m.WorkDir)
+	}
+	for _, s := range environment(m, d) {
+		if s.withheld {
+			return nil, "", fmt.Errorf("the value of %s is withheld", document.Quote(s.name))
+		}
+		c["env"] += "\n" + scalar(s.name) + ": " + scalar(s.value)
+	}
+	for _, s := range secretSources(m) {
+		c["secrets"] += "\n" + scalar(s.name) + ": " + s.value
+	}
+	for _, s := range labels(m) {
+		c["labels"] += "\n" + scalar(s.name) + ": " + scalar(s.value)
+	}
+	for _, r := range m.Recipients {
+		c["recipients"] += "\n- " + scalar(r)
+	}
+	for _, e := range m.Egress {
+		c["egress"] += "\n- to: " + scalar(destination(e))
+		if e.HostVisible {
+			c["egress"] += "\n  host_visible: true"
+		}
+	}
+	pinned, given, err := draftInputs(m.Inputs, d, data)
+	if err != nil {
+		return nil, "", err
+	}
+	c["inputs"] = given
+	for _, key := range keys {
+		if c[key] != "" {
+			example += "\n" + Entry(key, c[key])
+		}
+	}
+	c["inputs"] = pinned
+	return c, example, nil
+}
+
+func draftInputs(inputs []manifest.Input, d manifest.Disclosure, data []string) (conditions, example string, err error) {
+	var names []string
+	for i, in := range inputs {
+		name, named := d.Open(in.Name)
+		digest, opened := d.Open(in.Content)
+		if !named || !opened {
+			return "", "", fmt.Errorf("input number %d is withheld", i+1)
+		}
+		names = append(names, name)
+		example += "\n- name: " + scalar(name)
+		// The digest of data stays out of the policy: it would confirm a guess.
+		if slices.Contains(data, name) {
+			if strings.Contains(name, "*") {
+				return "", "", fmt.Errorf(`the data input %s would be read as a pattern; give it a name without "*"`, document.Quote(name))
+			}
+			conditions += "\n- data: " + scalar(name)
+			if !strings.HasPrefix(digest, filePrefix) {
+				conditions += "\n  folder: true"
+			}
+		} else {
+			conditions += "\n- code: " + scalar(name) + "\n  digest: " + scalar(digest)
+			example += "\n  digest: " + scalar(digest)
+		}
+		if in.Executable {
+			conditions += "\n  executable: true"
+			example += "\n  executable: true"
+		}
+	}
+	for _, name := range data {
+		if !slices.Contains(names, name) {
+			return "", "", fmt.Errorf("%s is named as data, but the job's inputs are: %s", document.Quote(name), list(names))
+		}
+	}
+	return conditions, example, nil
+}
+
+// Entry joins a key to a value in Draft's form.
+func Entry(key, value string) string {
+	if strings.HasPrefix(value, "\n") {
+		return key + ":" + strings.ReplaceAll(value, "\n", "\n  ")
+	}
+	return key + ": " + value
+}
+
+var plain = regexp.MustCompile(`^[A-Za-z_/][A-Za-z0-9_./:=-]*[A-Za-z0-9_./]$`)
+
+// scalar spells text so that it is read back as that text and nothing else.
+// YAML's double quotes take every escape that Go writes.
+func scalar(text string) string {
+	keywords := []string{"any", "unset", "null", "true", "false", "yes", "no", "on", "off", strings.ToLower(document.Placeholder)}
+	if plain.MatchString(text) && !slices.Contains(keywords, strings.ToLower(text)) {
+		return text
+	}
+	return strconv.Quote(text)
+}
+
+func flow(words []string) string {
+	items := make([]string, len(words))
+	for i, w := range words {
+		items[i] = scalar(w)
+	}
+	return "[" + strings.Join(items, ", ") + "]"
+}

@@ -32,6 +32,7 @@ const (
 // A Document is one YAML file and the faults found in it so far.
 type Document struct {
 	name   string
+	lines  [][]rune
 	faults []fault
 }
 
@@ -84,6 +85,9 @@ func (d *Document) parse(data []byte) *yaml.Node {
 	text := d.decode(data)
 	if len(d.faults) > 0 {
 		return nil
+	}
+	for line := range strings.Lines(text) {
+		d.lines = append(d.lines, []rune(line))
 	}
 	var root *yaml.Node
 	for dec := yaml.NewDecoder(strings.NewReader(text)); ; {
@@ -207,6 +211,23 @@ func (e *expansion) fits(n *yaml.Node, depth int) bool {
 		}
 	}
 	return true
+}
+
+// tagged reports whether a scalar starts with a YAML tag. The parser leaves no
+// trace of a lone "!", which would turn the rule "! x" into "x".
+func (d *Document) tagged(n *yaml.Node) bool {
+	if n.Style&yaml.TaggedStyle != 0 {
+		return n.Tag != "!!str"
+	}
+	if n.Line > len(d.lines) || n.Column > len(d.lines[n.Line-1]) {
+		return false
+	}
+	rest := d.lines[n.Line-1][n.Column-1:]
+	if rest[0] == '&' {
+		rest = rest[min(1+len(n.Anchor), len(rest)):]
+	}
+	start := slices.IndexFunc(rest, func(r rune) bool { return r != ' ' && r != '\t' })
+	return start >= 0 && rest[start] == '!'
 }
 
 func isNull(n *yaml.Node) bool {

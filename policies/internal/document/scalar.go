@@ -19,8 +19,8 @@ func (v Value) scalar(want string) (string, bool) {
 	case !v.Present():
 	case v.node.Kind != yaml.ScalarNode || isNull(v.node):
 		v.Faultf("want %s, got %s", want, v.shape())
-	case v.node.Style&yaml.TaggedStyle != 0 && v.node.Tag != "!!str":
-		v.Faultf(`YAML reads %s as a tag; put text that starts with "!" in quotes`, Quote(v.node.Tag))
+	case v.doc.tagged(v.node):
+		v.Faultf(`YAML would drop the leading "!"; put the text in quotes`)
 	case strings.ContainsRune(v.node.Value, '\ufffd'):
 		v.Faultf("%s is not UTF-8; save the file as UTF-8", Quote(v.node.Value))
 	case v.node.Style == 0 && strings.IndexAny(v.node.Value, "“”‘’„") == 0:

@@ -129,6 +129,7 @@ func (t *Terms) Weaknesses() []string {
 	weak = append(weak, t.inputs.weaknesses()...)
 	add(t.interactive, "interactive: true lets the job's owner send commands and data that the manifest does not show")
 	add(t.recipients.anything, "recipients: any lets the job's owner choose who reads the output")
+	add(t.recipients.unset && len(t.recipients.values) > 0, "recipients: unset lets the job's owner leave the output unsealed")
 	add(slices.ContainsFunc(t.egress, func(e manifest.Egress) bool { return e.HostVisible }),
 		"egress: host_visible lets the host read that traffic and answer in the destination's place")
 	return weak

@@ -1,0 +1,67 @@
+package terms
+
+import (
+	"reflect"
+	"slices"
+	"testing"
+
+	"github.com/cloister/cloister/attest/manifest"
+)
+
+// A field added to the manifest is refused until policies can speak of it. This
+// test is the reminder to write that condition.
+func TestEveryFieldIsConsidered(t *testing.T) {
+	var visit func(reflect.Type)
+	visit = func(typ reflect.Type) {
+		switch typ.Kind() {
+		case reflect.Slice:
+			visit(typ.Elem())
+		case reflect.Pointer, reflect.Map:
+			if typ.Elem().Kind() != reflect.String {
+				t.Errorf("unconsidered does not look inside %s", typ)
+			}
+		case reflect.Struct:
+			var names []string
+			for field := range typ.Fields() {
+				names = append(names, field.Name)
+				visit(field.Type)
+			}
+			if listed := slices.Sorted(slices.Values(considered[typ])); !slices.Equal(slices.Sorted(slices.Values(names)), listed) {
+				t.Errorf("%s has the fields %v, and conditions consider %v", typ, names, listed)
+			}
+		}
+	}
+	visit(reflect.TypeFor[manifest.Manifest]())
+}
+
+// Forgetting a field stands for the manifest gaining one.
+func TestUnconsideredFieldIsRefusedOnceSet(t *testing.T) {
+	egress := reflect.TypeFor[manifest.Egress]()
+	defer func(fields []string) { considered[egress] = fields }(considered[egress])
+	considered[egress] = []string{"Host", "Port"}
+
+	problems := func(m *manifest.Manifest) []string {
+		var found []string
+		for _, f := range new(Terms).Judge(m, nil) {
+			if f.Name == "other" && !f.OK {
+				found = append(found, f.Problem)
+			}
+		}
+		return found
+	}
+	m := &manifest.Manifest{Egress: []manifest.Egress{{Host: "a", Port: 1}, {Host: "b", Port: 1}}}
+	if got := problems(m); len(got) != 0 {
+		t.Errorf("at its default, the field gives %q", got)
+	}
+	m.Egress[1].HostVisible = true
+	if got, want := problems(m), "the manifest's field Egress.HostVisible is set, and no policy can allow it"; !slices.Equal(got, []string{want}) {
+		t.Errorf("got %q, want %q", got, want)
+	}
+}
+
+// Unicode folds the Kelvin sign to k, but a resolver sees another name.
+func TestHostsFoldOnlyInASCII(t *testing.T) {
+	if judgeEgress([]manifest.Egress{{Host: "kms.example", Port: 443}}, []manifest.Egress{{Host: "\u212ams.example", Port: 443}}).OK {
+		t.Error("a look-alike host is allowed")
+	}
+}

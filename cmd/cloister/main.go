@@ -30,6 +30,10 @@ func main() {
 		runCommand(),
 		setupCommand(),
 		imageCommand(),
+		verifyCommand(),
+		inspectCommand(),
+		policyCommand(),
+		collateralCommand(),
 		versionCommand(),
 	)
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {

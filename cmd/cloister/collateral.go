@@ -1,0 +1,84 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/collateral"
+	"github.com/cloister/cloister/cmd/cloister/internal/show"
+	"github.com/cloister/cloister/policies"
+)
+
+func collateralCommand() *cobra.Command {
+	return reviewerGroup("collateral", "Gather what is needed to verify evidence offline", collateralFetchCommand())
+}
+
+func collateralFetchCommand() *cobra.Command {
+	var f evidenceFlags
+	var dir string
+	cmd := &cobra.Command{
+		Use:   "fetch FILE... --out DIR",
+		Short: "Save the certificates and vendor documents that evidence needs",
+		Long: `Save into a folder every certificate, revocation list and vendor document that
+verifying the evidence needs, for a review on a machine with no network.
+This passes no verdict on the evidence.
+
+The exit status is 0 if the folder is complete and in date, and 2 if not.`,
+		Example: `  cloister collateral fetch quote.bin --out collateral/
+  cloister verify quote.bin --offline --collateral collateral/`,
+		Args: cobra.MinimumNArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if dir == "" {
+				return errors.New("name the folder to fill with --out DIR")
+			}
+			var failures []error
+			for _, path := range args {
+				failures = append(failures, fetchCollateral(cmd, &f, path, dir))
+			}
+			return errors.Join(failures...)
+		},
+	}
+	f.add(cmd.Flags())
+	cmd.Flags().StringVar(&dir, "out", "", "the `folder` to fill, which is made if need be")
+	return cmd
+}
+
+// collateralChecks fail for a fault of the collateral, not of the machine.
+var collateralChecks = []string{attest.CheckChain, attest.CheckCertValidity, attest.CheckCRLValid, attest.CheckTCBInfo, attest.CheckQEIdentity}
+
+func fetchCollateral(cmd *cobra.Command, f *evidenceFlags, path, dir string) error {
+	evidence, err := f.read(cmd, path)
+	if err != nil {
+		return err
+	}
+	if evidence.Platform() == attest.TPM {
+		return fmt.Errorf("%s: no service has a TPM quote's files; ask its machine for the signature, key certificate and event log", inputName(path))
+	}
+	result, err := f.verify(cmd.Context(), evidence, policies.Baseline(false))
+	if err != nil {
+		return fmt.Errorf("%s: %w", inputName(path), err)
+	}
+	if err := collateral.Save(dir, result.Collateral); err != nil {
+		return err
+	}
+	for _, file := range result.Collateral {
+		if _, err := fmt.Fprintln(cmd.OutOrStdout(), show.Line(file.Name)); err != nil {
+			return err
+		}
+	}
+	var gaps []string
+	for _, c := range result.Checks {
+		if c.Undecided || !c.OK && slices.Contains(collateralChecks, c.Name) {
+			gaps = append(gaps, show.Line(c.Name+": "+c.Actual))
+		}
+	}
+	if len(gaps) > 0 {
+		return fmt.Errorf("%s: the collateral is incomplete or unsound\n%s", inputName(path), strings.Join(gaps, "\n"))
+	}
+	return nil
+}

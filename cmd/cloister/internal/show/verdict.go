@@ -1,0 +1,89 @@
+package show
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/policies"
+)
+
+var platformNames = map[attest.Platform]string{
+	attest.SNP:    "AMD SEV-SNP report",
+	attest.TDX:    "Intel TDX quote",
+	attest.TPM:    "TPM 2.0 quote",
+	attest.SimSNP: "SIMULATED SEV-SNP report",
+	attest.SimTDX: "SIMULATED TDX quote",
+}
+
+// Title says in one line what kind of evidence this is.
+func Title(platform attest.Platform, c attest.Claims) string {
+	title := platformNames[platform]
+	if platform != attest.TPM {
+		title += fmt.Sprintf(", version %d", c.Version)
+	}
+	if c.Product != "" {
+		title += ", " + c.Product
+	}
+	return Line(title)
+}
+
+// Verdict writes a checklist that ends in the verdict.
+func Verdict(w io.Writer, v policies.Verdict) error {
+	var b strings.Builder
+	b.WriteString(Title(v.Platform, v.Claims) + "\n\n")
+	width := 0
+	for _, c := range v.Checks {
+		width = max(width, len(c.Name))
+	}
+	var hints []string
+	for _, c := range v.Checks {
+		if c.OK {
+			fmt.Fprintf(&b, "  ok    %-*s  %s\n", width, Line(c.Name), Line(c.Actual))
+			continue
+		}
+		mark := "FAIL"
+		if c.Undecided {
+			mark = "?"
+		}
+		fmt.Fprintf(&b, "  %-4s  %s\n          expected  %s\n          actual    %s\n", mark, Line(c.Name), Line(c.Expected), Line(c.Actual))
+		if c.Hint != "" && !slices.Contains(hints, c.Hint) {
+			hints = append(hints, c.Hint)
+			fmt.Fprintf(&b, "          next      %s\n", Line(c.Hint))
+		}
+	}
+	b.WriteString("\n")
+	for _, note := range v.Notes {
+		b.WriteString("note: " + Line(note) + "\n")
+	}
+	b.WriteString("genuine: " + genuineness(v) + "\n" + conclusion(v) + "\n")
+	_, err := io.WriteString(w, b.String())
+	return err
+}
+
+func genuineness(v policies.Verdict) string {
+	switch {
+	case v.Simulated:
+		return "no, simulated"
+	case v.Genuine:
+		return "yes"
+	case slices.ContainsFunc(v.Checks, func(c attest.Check) bool {
+		return c.Undecided && (c.Name == attest.CheckSignature || c.Name == attest.CheckChain)
+	}):
+		return "not shown"
+	}
+	return "no"
+}
+
+func conclusion(v policies.Verdict) string {
+	if refusal, ok := errors.AsType[*policies.Refusal](v.Err()); ok {
+		return Line(refusal.Error())
+	}
+	if v.Simulated {
+		return "accepted (simulated)"
+	}
+	return "accepted"
+}

@@ -1,0 +1,144 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/spf13/cobra"
+
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/cmd/cloister/internal/ear"
+	"github.com/cloister/cloister/cmd/cloister/internal/show"
+	"github.com/cloister/cloister/policies"
+)
+
+type verifyFlags struct {
+	evidenceFlags
+	policy, earKey       string
+	simulate, json       bool
+	reportData, hostData hexFlag
+}
+
+func verifyCommand() *cobra.Command {
+	var f verifyFlags
+	cmd := &cobra.Command{
+		Use:   "verify FILE",
+		Short: "Judge an SEV-SNP report, a TDX quote or a TPM quote",
+		Long: `Check that evidence is genuine, then whether it is acceptable.
+
+FILE may be binary, hex, base64, PEM or JSON; "-" reads standard input. Without
+--policy only the baseline applies, and no measurement is checked.
+
+The exit status is 0 if accepted, 1 if refused, and 2 if it could not be judged.`,
+		Example: `  cloister verify report.bin
+  cloister verify quote.hex --policy production.yaml --report-data "$NONCE"
+  cloister verify quote.bin --offline --collateral collateral/ --at 2026-03-18 --json`,
+		Annotations: reviewerAnnotations(),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			err := f.run(cmd, args)
+			if _, judged := errors.AsType[*exitError](err); err != nil && !judged && f.json {
+				return errors.Join(err, writeUnjudged(cmd.OutOrStdout(), err))
+			}
+			return err
+		},
+	}
+	flags := cmd.Flags()
+	f.add(flags)
+	flags.StringVar(&f.policy, "policy", "", "judge by this policy `file` in place of the baseline")
+	flags.BoolVar(&f.simulate, "simulate", false, "let the baseline accept this installation's simulated evidence; a policy decides for itself")
+	flags.Var(&f.reportData, "report-data", "require this nonce, which shows that the evidence is fresh")
+	flags.Var(&f.hostData, "host-data", "require this in HOST_DATA or MRCONFIGID, such as a manifest's digest")
+	flags.BoolVar(&f.json, "json", false, "print the verdict as JSON")
+	flags.StringVar(&f.earKey, "ear", "", "print an EAT Attestation Result, signed with the private key in this `file`")
+	cmd.MarkFlagsMutuallyExclusive("json", "ear")
+	return cmd
+}
+
+func (f *verifyFlags) run(cmd *cobra.Command, args []string) error {
+	path, err := evidencePath(cmd, args)
+	if err != nil {
+		return err
+	}
+	policy := policies.Baseline(f.simulate)
+	// An empty name, from an unset shell variable, must not mean "no policy".
+	if cmd.Flags().Changed("policy") {
+		if policy, err = loadPolicy(f.policy); err != nil {
+			return err
+		}
+	}
+	var signer *ear.Signer
+	if cmd.Flags().Changed("ear") {
+		if signer, err = loadSigner(cmd, f.earKey); err != nil {
+			return err
+		}
+	}
+	evidence, err := f.read(cmd, path)
+	if err != nil {
+		return err
+	}
+	result, err := f.verify(cmd.Context(), evidence, policy)
+	if err != nil {
+		return err
+	}
+	verdict := policy.Appraise(result, policies.Expect{ReportData: f.reportData, HostData: f.hostData, Time: f.now()})
+
+	switch out := cmd.OutOrStdout(); {
+	case f.json:
+		err = show.JSON(out, verdict)
+	case signer != nil:
+		err = writeEAR(out, signer, ear.Statement{Verdict: verdict, Evidence: evidence.Bytes(), Nonce: f.reportData, At: f.now(), Build: version()})
+	default:
+		err = show.Verdict(out, verdict)
+	}
+	if err != nil {
+		return &exitError{statusUndecided, err}
+	}
+	refusal, refused := errors.AsType[*policies.Refusal](verdict.Err())
+	if !refused {
+		return nil
+	}
+	exit := &exitError{status: statusNo}
+	if refusal.Undecided() {
+		exit.status = statusUndecided
+	}
+	if signer != nil {
+		exit.err = errors.New(show.Line(refusal.Error()))
+	}
+	return exit
+}
+
+func loadSigner(cmd *cobra.Command, path string) (*ear.Signer, error) {
+	data, err := readInput(cmd, path)
+	if err != nil {
+		return nil, fmt.Errorf("--ear: %w", err)
+	}
+	signer, err := ear.NewSigner(data)
+	if err != nil {
+		return nil, withHint(fmt.Errorf("--ear %s: %w", path, err),
+			`"openssl genpkey -algorithm EC -pkeyopt ec_paramgen_curve:P-256 -out key.pem" makes one`)
+	}
+	return signer, nil
+}
+
+func writeEAR(w io.Writer, signer *ear.Signer, s ear.Statement) error {
+	token, err := signer.Sign(s)
+	if err != nil {
+		return fmt.Errorf("sign the result: %w", err)
+	}
+	_, err = fmt.Fprintln(w, token)
+	return err
+}
+
+// writeUnjudged gives a script the usual fields even when there is no verdict.
+func writeUnjudged(w io.Writer, cause error) error {
+	return show.JSON(w, struct {
+		Accepted  bool           `json:"accepted"`
+		Genuine   bool           `json:"genuine"`
+		Simulated bool           `json:"simulated"`
+		Platform  string         `json:"platform"`
+		Claims    struct{}       `json:"claims"`
+		Checks    []attest.Check `json:"checks"`
+		Error     string         `json:"error"`
+	}{Checks: []attest.Check{}, Error: cause.Error()})
+}

@@ -91,12 +91,16 @@ func (d Draft) templateName() (string, error) {
 
 func (d Draft) jobValues(template string) (map[string]string, error) {
 	m := d.Job.Manifest
-	if template == "regulated" && (len(m.Egress) > 0 || m.Interactive || len(m.Recipients) == 0) {
-		return nil, errors.New("the regulated template is for a job that has no egress, is not interactive and seals its output to a recipient")
+	if template == "regulated" && (len(m.Egress) > 0 || m.Interactive) {
+		return nil, errors.New("the regulated template is for a job that has no egress and is not interactive")
 	}
 	values, example, err := terms.Draft(m, d.Job.Disclosure, d.Data)
 	if err != nil {
 		return nil, err
+	}
+	if template == "regulated" && len(m.Recipients) == 0 {
+		values["recipients"] = document.Placeholder
+		example += "\nrecipients: " + document.Placeholder
 	}
 	values["tests"] = "\n- accept: the job\n  " + strings.ReplaceAll(terms.Entry("job", example), "\n", "\n  ") + `
 - refuse: a variable that loads other code

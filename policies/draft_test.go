@@ -96,13 +96,15 @@ func TestDraftDoesNotLearnWhatTheBaselineRefuses(t *testing.T) {
 }
 
 func TestDraftMarksWhatItCannotKnow(t *testing.T) {
-	register := repeat(1, 48)
+	register, unsealed := repeat(1, 48), reviewedJob()
+	unsealed.Manifest.Recipients = nil
 	for want, d := range map[string]Draft{
 		"products: FILL-IN":   {Platform: attest.SNP, Measurement: measure.Measurement{Digest: register}},
 		"rtmr0: FILL-IN":      {Platform: attest.TDX, Measurement: measure.Measurement{Digest: register, RTMRs: [][]byte{nil, register, register}}},
 		"roots: FILL-IN":      {Platform: attest.TPM, Seen: &authentic(attest.TPM).Claims},
 		"- FILL-IN":           {Platform: attest.SimSNP},
-		"recipients: FILL-IN": {Platform: attest.SimSNP, Measurement: measure.Measurement{Digest: register}, Template: "regulated"},
+		"recipients: FILL-IN": {Platform: attest.SimSNP, Measurement: measure.Measurement{Digest: register}, Template: "regulated", Job: unsealed},
+		"image: FILL-IN":      {Platform: attest.SimSNP, Measurement: measure.Measurement{Digest: register}, Template: "regulated"},
 	} {
 		text := render(t, d)
 		if _, err := Parse("p.yaml", []byte(text)); !strings.Contains(text, want) || !strings.Contains(fmt.Sprint(err), "is a template") {
@@ -112,9 +114,9 @@ func TestDraftMarksWhatItCannotKnow(t *testing.T) {
 }
 
 func TestDraftRefusals(t *testing.T) {
-	online, unsealed, withheld := reviewedJob(), reviewedJob(), reviewedJob()
+	online, live, withheld := reviewedJob(), reviewedJob(), reviewedJob()
 	online.Manifest.Egress = []manifest.Egress{{Host: "example.com", Port: 443}}
-	unsealed.Manifest.Recipients = nil
+	live.Manifest.Interactive = true
 	withheld.Disclosure = nil
 	for _, c := range []struct {
 		draft Draft
@@ -125,7 +127,7 @@ func TestDraftRefusals(t *testing.T) {
 		{Draft{Platform: attest.SNP, Template: "prod"}, `no template "prod"`},
 		{Draft{Platform: "sgx"}, `no platform "sgx"`},
 		{Draft{Platform: attest.SNP, Template: "regulated", Job: online}, "has no egress"},
-		{Draft{Platform: attest.SNP, Template: "regulated", Job: unsealed}, "seals its output"},
+		{Draft{Platform: attest.SNP, Template: "regulated", Job: live}, "is not interactive"},
 		{Draft{Platform: attest.SNP, Job: withheld}, "withheld"},
 		{Draft{Platform: attest.SNP, Job: reviewedJob(), Data: []string{"x.csv"}}, "inputs are: redact.py, patients.csv"},
 		{Draft{Platform: attest.SNP, Data: []string{"x.csv"}}, "there is no job"},

@@ -44,7 +44,7 @@ The exit status is 0 if the folder is complete and in date, and 2 if not.`,
 		},
 	}
 	f.add(cmd.Flags())
-	cmd.Flags().StringVar(&dir, "out", "", "the `folder` to fill, which is made if need be")
+	cmd.Flags().StringVar(&dir, "out", "", "fill `DIR`, which is made if need be")
 	return cmd
 }
 

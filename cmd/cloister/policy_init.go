@@ -2,10 +2,12 @@ package main
 
 import (
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/cmd/cloister/internal/show"
@@ -17,31 +19,83 @@ const draftLifetime = 180 * 24 * time.Hour
 
 type policyInitFlags struct {
 	evidenceFlags
+	jobFlags
 	template, evidence string
+	data               []string
+	// hasJob reports whether a flag describes a job.
+	hasJob func() bool
 }
 
 func policyInitCommand() *cobra.Command {
 	var f policyInitFlags
 	cmd := &cobra.Command{
-		Use:     "init",
-		Short:   "Write a commented policy",
-		Example: `  cloister policy init --evidence report.bin > policy.yaml`,
-		RunE:    f.run,
+		Use:   "init [flags] [-- COMMAND...]",
+		Short: "Write a commented policy for a guest and a job",
+		Long: `Write a commented policy to standard output.
+
+The measurement is the local guest bundle's, or with --evidence the one seen there.
+Given the flags and command of "cloister run", the policy allows that job alone: every
+input is pinned by its digest, except those that --data names. What cannot be known
+here is marked FILL-IN, and the policy accepts nothing until you replace it.`,
+		Example: `  cloister policy init --simulate --in redact.py --in patients.csv --data patients.csv -- python3 redact.py > ci.yaml
+  cloister policy init --evidence report.bin > policy.yaml
+  cloister policy init --template regulated --platform snp > policy.yaml`,
+		RunE: f.run,
 	}
+	f.register(cmd)
 	flags := cmd.Flags()
+	flags.Lookup("simulate").Usage = "write a policy for sim-snp, which hides nothing from the host"
+	flags.Lookup("platform").Usage = "`PLATFORM` to allow: snp, tdx, tpm, sim-snp or sim-tdx"
+	var jobFlagNames []string
+	flags.VisitAll(func(flag *pflag.Flag) {
+		// These three choose the measurement.
+		if !slices.Contains([]string{"simulate", "platform", "cpus"}, flag.Name) {
+			jobFlagNames = append(jobFlagNames, flag.Name)
+		}
+	})
+	f.hasJob = func() bool { return slices.ContainsFunc(jobFlagNames, flags.Changed) }
 	f.add(flags)
-	flags.StringVar(&f.template, "template", "", "start from the `name`d one: production, regulated or ci (default ci if simulated, else production)")
-	flags.StringVar(&f.evidence, "evidence", "", "trust the measurement and firmware in this report or quote (`file`)")
+	flags.StringVar(&f.template, "template", "", "start from `NAME`: production, regulated or ci (default: ci if simulated, else production)")
+	flags.StringVar(&f.evidence, "evidence", "", "trust the measurement and firmware of the report or quote in `FILE`")
+	flags.StringArrayVar(&f.data, "data", nil, "let the content of the input `NAME` vary")
 	return cmd
 }
 
-func (f *policyInitFlags) run(cmd *cobra.Command, args []string) error {
-	draft := policies.Draft{Template: f.template, Expires: time.Now().Add(draftLifetime)}
-	seen, err := f.trust(cmd)
+func (f *policyInitFlags) run(cmd *cobra.Command, command []string) error {
+	job, err := f.job(command)
 	if err != nil {
 		return err
 	}
-	draft.Platform, draft.Seen = seen.Platform, &seen.Claims
+	draft := policies.Draft{Template: f.template, Platform: job.Platform, Expires: time.Now().Add(draftLifetime)}
+	var seen *attest.Result
+	if cmd.Flags().Changed("evidence") {
+		if seen, err = f.trust(cmd, job.Platform); err != nil {
+			return err
+		}
+		draft.Platform, draft.Seen = seen.Platform, &seen.Claims
+	} else if job.Platform == "" {
+		return withHint(errors.New("no platform was named"), "give --simulate, --platform or --evidence")
+	}
+	// A wrong template or platform is reported before a bundle is built.
+	if _, err := draft.Render(); err != nil {
+		return err
+	}
+	if len(command) > 0 || f.hasJob() {
+		if draft.Job, err = newClient().Describe(cmd.Context(), job); err != nil {
+			return err
+		}
+	}
+	if seen == nil && job.Platform.Simulated() {
+		bundle, err := newClient().Bundle(cmd.Context())
+		if err != nil {
+			return err
+		}
+		if draft.Measurement, err = bundle.Measurement(string(job.Platform), job.Limits.CPUs); err != nil {
+			return err
+		}
+	}
+	progress.Clear()
+	draft.Data = f.data
 	text, err := draft.Render()
 	if err != nil {
 		return err
@@ -49,15 +103,22 @@ func (f *policyInitFlags) run(cmd *cobra.Command, args []string) error {
 	if _, err := cmd.OutOrStdout().Write(text); err != nil {
 		return err
 	}
-	f.review(text, seen)
+	if len(job.Inputs) > 0 && len(f.data) == 0 {
+		say("every input is pinned by its digest; name those that may vary with --data")
+	}
+	reviewDraft(text, seen)
 	return nil
 }
 
 // trust verifies the evidence as far as the collateral allows.
-func (f *policyInitFlags) trust(cmd *cobra.Command) (*attest.Result, error) {
+func (f *policyInitFlags) trust(cmd *cobra.Command, platform attest.Platform) (*attest.Result, error) {
 	evidence, err := f.read(cmd, f.evidence)
 	if err != nil {
 		return nil, err
+	}
+	// Simulated evidence must not slip into a policy unasked.
+	if actual := evidence.Platform(); actual != platform && (platform != "" || actual.Simulated()) {
+		return nil, withHint(fmt.Errorf("%s is evidence from %s", inputName(f.evidence), actual), "to write a policy for it, give --platform "+string(actual))
 	}
 	result, err := f.verify(cmd.Context(), evidence, policies.Baseline(true))
 	if err != nil {
@@ -72,8 +133,8 @@ func (f *policyInitFlags) trust(cmd *cobra.Command) (*attest.Result, error) {
 	return result, nil
 }
 
-// review tells the author what is left to do.
-func (f *policyInitFlags) review(text []byte, seen *attest.Result) {
+// reviewDraft tells the author what is left to do.
+func reviewDraft(text []byte, seen *attest.Result) {
 	if seen != nil {
 		say("warning: this policy trusts what it saw; check the measurement against one that you built or were given by its publisher")
 		if !seen.Genuine && !seen.Simulated {
@@ -89,8 +150,10 @@ func (f *policyInitFlags) review(text []byte, seen *attest.Result) {
 		say("warning: " + show.Line(w))
 	}
 	if seen != nil {
-		if err := policy.Appraise(seen, policies.Expect{}).Err(); err != nil {
-			say("warning: as written, the policy does not accept this evidence: " + show.Line(err.Error()))
+		// Evidence alone never meets conditions on the manifest.
+		failed := slices.DeleteFunc(policy.Appraise(seen, policies.Expect{}).Checks, func(c attest.Check) bool { return c.OK || c.Name == "manifest" })
+		for _, c := range failed {
+			say(show.Line(fmt.Sprintf("warning: as written, the policy does not accept this evidence: %s is %s", c.Name, c.Actual)))
 		}
 	}
 }

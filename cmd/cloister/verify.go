@@ -45,12 +45,12 @@ The exit status is 0 if accepted, 1 if refused, and 2 if it could not be judged.
 	}
 	flags := cmd.Flags()
 	f.add(flags)
-	flags.StringVar(&f.policy, "policy", "", "judge by this policy `file` in place of the baseline")
+	flags.StringVar(&f.policy, "policy", "", "judge by the policy in `FILE` in place of the baseline")
 	flags.BoolVar(&f.simulate, "simulate", false, "let the baseline accept this installation's simulated evidence; a policy decides for itself")
-	flags.Var(&f.reportData, "report-data", "require this nonce, which shows that the evidence is fresh")
-	flags.Var(&f.hostData, "host-data", "require this in HOST_DATA or MRCONFIGID, such as a manifest's digest")
+	flags.Var(&f.reportData, "report-data", "require the nonce `HEX`, which shows that the evidence is fresh")
+	flags.Var(&f.hostData, "host-data", "require `HEX` in HOST_DATA or MRCONFIGID, such as a manifest's digest")
 	flags.BoolVar(&f.json, "json", false, "print the verdict as JSON")
-	flags.StringVar(&f.earKey, "ear", "", "print an EAT Attestation Result, signed with the private key in this `file`")
+	flags.StringVar(&f.earKey, "ear", "", "print an EAT Attestation Result, signed with the private key in `FILE`")
 	cmd.MarkFlagsMutuallyExclusive("json", "ear")
 	return cmd
 }

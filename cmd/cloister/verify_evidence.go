@@ -43,12 +43,12 @@ type evidenceFlags struct {
 
 func (f *evidenceFlags) addCompanions(flags *pflag.FlagSet) {
 	flags.StringArrayVar(&f.companions, "collateral", nil,
-		"a `folder` or file of certificates, revocation lists, Intel's JSON, an event log, or a TPM quote's signature and key (repeatable)")
+		"use the file or folder `PATH`: certificates, revocation lists, Intel's JSON, event logs, a TPM's signature and key")
 }
 
 func (f *evidenceFlags) add(flags *pflag.FlagSet) {
 	f.addCompanions(flags)
-	flags.Var(&f.at, "at", "judge as of this time, such as 2026-03-18 or 2026-03-18T09:30:00Z (default now)")
+	flags.Var(&f.at, "at", "judge as of `TIME`, such as 2026-03-18 or 2026-03-18T09:30:00Z (default: now)")
 	flags.BoolVar(&f.offline, "offline", false, "use no network, only the evidence, --collateral and the cache")
 	flags.StringVar(&f.kds, "kds-url", collateral.AMDKDS, "AMD's key distribution service, or a mirror's `URL`")
 	flags.StringVar(&f.pcs, "pcs-url", collateral.IntelPCS, "Intel's provisioning certification service, or a mirror's `URL`")

@@ -89,13 +89,18 @@ func (r *run) checkValidity(p path) bool {
 func (r *run) checkSupplied(root *x509.Certificate, issued ...*x509.Certificate) {
 	known := append(slices.Clip(issued), root)
 	actual := ""
+	for _, k := range known {
+		if r.with.hasDamaged(false, k) {
+			actual = fmt.Sprintf("a certificate that names %s cannot be read", certName(k))
+		}
+	}
 	for _, c := range r.with.certs {
 		poses := slices.ContainsFunc(known, func(k *x509.Certificate) bool { return pki.Names(k, c.RawSubject, c.SubjectKeyId) })
 		if poses && !slices.ContainsFunc(known, c.Equal) && !r.verifier.memo.Issued(c, root) {
 			actual = fmt.Sprintf("a copy of %s is not signed by %s", certName(c), certName(root))
 		}
 	}
-	r.check(CheckSuppliedCerts, actual == "", "no forged copy of an issuer's certificate", either(actual == "", "none", actual),
+	r.check(CheckSuppliedCerts, actual == "", "no forged or damaged copy of an issuer's certificate", either(actual == "", "none", actual),
 		"the certificate was altered or damaged; get it again, or leave it out")
 }
 
@@ -110,7 +115,7 @@ type crlNeed struct {
 // crls sorts the lists that name issuer: the newest that is authentic and in
 // date, all that are authentic, and what is wrong with any other.
 func (r *run) crls(with *companions, issuer *x509.Certificate) (current *x509.RevocationList, authentic []*x509.RevocationList, fault string) {
-	if with.damagedCRLs > 0 {
+	if with.hasDamaged(true, issuer) {
 		fault = "cannot be read"
 	}
 	for _, crl := range with.crls {

@@ -18,6 +18,12 @@ import (
 
 const maxDirEntries = 4096
 
+// Two identifiers in DER, by which to recognise a structure that is damaged.
+const (
+	oidCommonName = "\x06\x03\x55\x04\x03"
+	oidCRLNumber  = "\x06\x03\x55\x1d\x14"
+)
+
 // Attach adds a companion file, recognised by content and in any form that
 // Parse reads: certificates, a certificate table, a revocation list, Intel's
 // TCB info or QE identity, an event log, or a TPM's signature, key or PCR
@@ -82,13 +88,14 @@ type companions struct {
 	publics    []*tpm.Public
 	keys       [][]byte // SubjectPublicKeyInfo
 	pcrs       []eventlog.Values
-	// damagedCRLs are kept count of, lest one pass for a list that is absent.
-	damagedCRLs int
+	// damaged holds what is meant for a certificate or revocation list but
+	// cannot be read, lest it pass for one that is absent.
+	damaged [][]byte
 }
 
 func (c *companions) count() int {
 	return len(c.certs) + len(c.crls) + len(c.documents) + len(c.logs) + len(c.signatures) +
-		len(c.publics) + len(c.keys) + len(c.pcrs) + c.damagedCRLs
+		len(c.publics) + len(c.keys) + len(c.pcrs) + len(c.damaged)
 }
 
 // plus returns the union, and changes neither operand.
@@ -103,7 +110,7 @@ func (c companions) plus(d companions) companions {
 		certs: c.certs, crls: slices.Concat(c.crls, d.crls), documents: slices.Concat(c.documents, d.documents),
 		logs: slices.Concat(c.logs, d.logs), signatures: slices.Concat(c.signatures, d.signatures),
 		publics: slices.Concat(c.publics, d.publics), keys: slices.Concat(c.keys, d.keys),
-		pcrs: slices.Concat(c.pcrs, d.pcrs), damagedCRLs: c.damagedCRLs + d.damagedCRLs,
+		pcrs: slices.Concat(c.pcrs, d.pcrs), damaged: slices.Concat(c.damaged, d.damaged),
 	}
 }
 
@@ -111,6 +118,7 @@ func (c companions) plus(d companions) companions {
 func (c *companions) take(p unwrap.Part) bool {
 	switch {
 	case p.Members != nil:
+		c.keepPCRs(tpm.PCRsFromList(p.Members["pcrs"])) // and the other members are still to be seen
 		return keep(&c.documents, tdx.ParseDocument(p.Data, p.Members)) || c.keepPCRs(tpm.PCRsFromJSON(p.Members))
 	case p.Text:
 		return c.keepPCRs(tpm.PCRsFromText(p.Data))
@@ -148,10 +156,19 @@ func (c *companions) takeTable(b []byte) (bool, error) {
 	return len(entries) > 0, err
 }
 
+// hasDamaged reports whether a damaged revocation list, or else a damaged
+// certificate, bears the name or key id of cert.
+func (c *companions) hasDamaged(crl bool, cert *x509.Certificate) bool {
+	return slices.ContainsFunc(c.damaged, func(b []byte) bool {
+		return bytes.Contains(b, []byte(oidCRLNumber)) == crl &&
+			(bytes.Contains(b, cert.RawSubject) || len(cert.SubjectKeyId) > 0 && bytes.Contains(b, cert.SubjectKeyId))
+	})
+}
+
 // takeDER keeps the certificates, revocation lists and public keys that b
 // starts with.
 func (c *companions) takeDER(b []byte) (taken bool) {
-	const sequence, crlNumber = 0x30, "\x06\x03\x55\x1d\x14"
+	const sequence = 0x30
 	for len(b) > 0 && b[0] == sequence {
 		var v asn1.RawValue
 		rest, _ := asn1.Unmarshal(b, &v) // on an error v is empty, and nothing below parses
@@ -161,8 +178,8 @@ func (c *companions) takeDER(b []byte) (taken bool) {
 			c.crls = append(c.crls, crl)
 		} else if _, err := x509.ParsePKIXPublicKey(v.FullBytes); err == nil {
 			c.keys = append(c.keys, v.FullBytes)
-		} else if bytes.Contains(b, []byte(crlNumber)) {
-			c.damagedCRLs++
+		} else if bytes.Contains(b, []byte(oidCommonName)) {
+			c.damaged = append(c.damaged, b)
 			return true
 		} else {
 			break

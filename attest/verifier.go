@@ -1,6 +1,7 @@
 package attest
 
 import (
+	"bytes"
 	"context"
 	"crypto/x509"
 	"errors"
@@ -113,27 +114,30 @@ func (r *run) obtain(req Request, enough func(*companions) bool) (absence string
 	if enough(&r.with) {
 		return ""
 	}
+	absence = either(len(r.with.damaged) == 0, "none was supplied", "none that can be read was supplied")
 	if r.verifier.Source == nil || r.Simulated || r.Platform == TPM {
-		return "none was supplied"
+		return absence
 	}
+	// The files that usable approves are those that come back: read them once.
+	var last [][]byte
+	var fetched companions
 	plus := func(files [][]byte) companions {
-		with := r.with
-		for _, file := range files {
-			if found, err := readCompanions(file); err == nil && found.count() <= maxCarried {
-				with = with.plus(companions{certs: found.certs, crls: found.crls, documents: found.documents})
+		if !slices.EqualFunc(files, last, bytes.Equal) {
+			last, fetched = files, companions{}
+			for _, file := range files {
+				if found, err := readCompanions(file); err == nil && found.count() <= maxCarried {
+					fetched = fetched.plus(companions{certs: found.certs, crls: found.crls, documents: found.documents})
+				}
 			}
 		}
-		return with
+		return r.with.plus(fetched)
 	}
-	files, err := r.verifier.Source.Fetch(r.ctx, req, func(files [][]byte) bool {
-		with := plus(files)
-		return enough(&with)
-	})
+	files, err := r.verifier.Source.Fetch(r.ctx, req, func(files [][]byte) bool { return enough(new(plus(files))) })
 	if err != nil {
-		return fmt.Sprintf("none was supplied, and %v", err)
+		return fmt.Sprintf("%s, and %v", absence, err)
 	}
 	r.with = plus(files)
-	return "none was supplied, and what was fetched is something else"
+	return absence + ", and what was fetched is something else"
 }
 
 // Hints that several checks share.

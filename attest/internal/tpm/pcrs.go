@@ -48,6 +48,24 @@ func PCRsFromJSON(members map[string]json.RawMessage) eventlog.Values {
 	return values
 }
 
+// PCRsFromList reads a JSON array that starts at PCR 0. It may return none.
+func PCRsFromList(raw json.RawMessage) eventlog.Values {
+	var list []json.RawMessage
+	if raw == nil || json.Unmarshal(raw, &list) != nil {
+		return nil
+	}
+	values := eventlog.Values{}
+	for i, element := range list[:min(len(list), eventlog.Registers)] {
+		var value []byte
+		if element[0] == '[' && json.Unmarshal(element, &value) == nil {
+			put(values, i, value)
+		} else {
+			putText(values, strconv.Itoa(i), strings.Trim(string(element), `"`))
+		}
+	}
+	return values
+}
+
 // PCRsFromText reads what tpm2_pcrread and tpm2_quote print. It may return none.
 func PCRsFromText(text []byte) eventlog.Values {
 	values := eventlog.Values{}

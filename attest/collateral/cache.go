@@ -1,0 +1,100 @@
+package collateral
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"iter"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"github.com/cloister/cloister/attest/internal/atomicfile"
+)
+
+const (
+	entryVersion = 1
+	maxInMemory  = 1024
+)
+
+// An entry is one cached answer, and the content of its file.
+type entry struct {
+	Version int       `json:"version"`
+	Fetched time.Time `json:"fetched"`
+	Files   [][]byte  `json:"files"`
+}
+
+// A cache keeps entries in memory, and in dir if that is set. A file that cannot
+// be read is a miss, and one that cannot be written is not kept: neither is a
+// reason to withhold a verdict.
+type cache struct {
+	dir    string
+	memory table[entry]
+}
+
+func cachePath(dir, key, suffix string) string {
+	sum := sha256.Sum256([]byte(key))
+	return filepath.Join(dir, hex.EncodeToString(sum[:16])+suffix)
+}
+
+// entries yields the entry in memory, then the one on disk, which another
+// process may have renewed.
+func (c *cache) entries(key string) iter.Seq[entry] {
+	return func(yield func(entry) bool) {
+		if e, ok := c.memory.get(key); ok && !yield(e) || c.dir == "" {
+			return
+		}
+		var e entry
+		if data, err := os.ReadFile(cachePath(c.dir, key, ".json")); err == nil && json.Unmarshal(data, &e) == nil && e.Version == entryVersion {
+			yield(e)
+		}
+	}
+}
+
+func (c *cache) store(key string, e entry) {
+	// Of the callers that shared an answer, one writes it.
+	if old := c.memory.put(key, e); c.dir == "" || old.Fetched.Equal(e.Fetched) {
+		return
+	}
+	if data, err := json.Marshal(e); err == nil {
+		writeIfPossible(cachePath(c.dir, key, ".json"), data)
+	}
+}
+
+func writeIfPossible(path string, data []byte) {
+	if os.MkdirAll(filepath.Dir(path), 0o700) == nil {
+		_ = atomicfile.Write(path, data, 0o600)
+	}
+}
+
+// A table is a map of bounded size that is safe for concurrent use.
+type table[V entry | answer] struct {
+	mu     sync.Mutex
+	values map[string]V
+}
+
+func (t *table[V]) get(key string) (V, bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	v, ok := t.values[key]
+	return v, ok
+}
+
+// put returns the value that it replaced. A full table drops one at random.
+func (t *table[V]) put(key string, v V) V {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.values == nil {
+		t.values = map[string]V{}
+	}
+	old, replaced := t.values[key]
+	if !replaced && len(t.values) >= maxInMemory {
+		for victim := range t.values {
+			delete(t.values, victim)
+			break
+		}
+	}
+	t.values[key] = v
+	return old
+}

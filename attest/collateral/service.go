@@ -1,0 +1,198 @@
+package collateral
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"os"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+)
+
+const (
+	maxBody        = 1 << 20
+	maxAttempts    = 4
+	requestTimeout = 20 * time.Second
+	// maxWait is the longest that a request waits, in all, for its turn.
+	maxWait = 30 * time.Second
+	// kdsInterval is how often AMD's service gives one address a VCEK.
+	kdsInterval = 10 * time.Second
+)
+
+var (
+	errNotFound    = errors.New("not found")
+	errRateLimited = errors.New("rate limited")
+)
+
+// A service is one vendor's server, or a mirror.
+type service struct {
+	name, base string
+	client     *http.Client
+	// interval parts paced requests. backoff is the first pause after a refusal
+	// that names none.
+	interval, backoff time.Duration
+	// pauseFile, if set, shares a Retry-After with other processes.
+	pauseFile string
+
+	mu                  sync.Mutex
+	notBefore, nextTurn time.Time
+}
+
+// newService returns nil for an empty base.
+func newService(name, base, cacheDir string) (*service, error) {
+	if base == "" {
+		return nil, nil
+	}
+	u, err := url.Parse(base)
+	if err != nil || u.Scheme != "https" && u.Scheme != "http" || u.Host == "" || strings.ContainsAny(base, "?#") {
+		return nil, fmt.Errorf("the address for %s is not of the form https://HOST[/PATH]", name)
+	}
+	s := &service{name: name, base: strings.TrimRight(base, "/"), backoff: 500 * time.Millisecond}
+	s.client = &http.Client{Timeout: requestTimeout, CheckRedirect: sameOrigin}
+	switch s.base {
+	case AMDKDS:
+		s.interval, s.backoff = kdsInterval, kdsInterval
+	case IntelPCS:
+	default:
+		s.name = "the mirror at " + u.Host
+	}
+	if cacheDir != "" {
+		s.pauseFile = cachePath(cacheDir, s.base, ".pause")
+	}
+	return s, nil
+}
+
+// sameOrigin keeps a mirror from sending us to a host that nobody named.
+func sameOrigin(r *http.Request, via []*http.Request) error {
+	if first := via[0].URL; r.URL.Scheme != first.Scheme || r.URL.Host != first.Host {
+		return errors.New("it redirects to another host")
+	}
+	if len(via) > 3 {
+		return errors.New("it redirects too often")
+	}
+	return nil
+}
+
+// get returns the body and any issuer chain. It tries again while the service
+// is busy, for up to maxWait.
+func (s *service) get(ctx context.Context, r route) ([][]byte, error) {
+	deadline := time.Now().Add(maxWait)
+	for attempt := 1; ; attempt++ {
+		if err := s.awaitTurn(r.paced, deadline); err != nil {
+			return nil, err
+		}
+		status, header, body, err := s.do(ctx, r.url)
+		if err != nil {
+			return nil, err
+		}
+		refusal := fmt.Errorf("status %d %s", status, http.StatusText(status))
+		switch status {
+		case http.StatusOK:
+			files := [][]byte{body}
+			for _, name := range r.chainHeaders {
+				// Not QueryUnescape, which would turn base64's "+" into a space.
+				if chain, err := url.PathUnescape(header.Get(name)); err == nil && chain != "" {
+					files = append(files, []byte(strings.NewReplacer("BEGIN+", "BEGIN ", "END+", "END ").Replace(chain)))
+				}
+			}
+			return files, nil
+		case http.StatusNotFound, http.StatusBadRequest, http.StatusGone:
+			return nil, fmt.Errorf("%w (%w)", errNotFound, refusal)
+		case http.StatusTooManyRequests:
+			refusal = fmt.Errorf("%w (%w)", errRateLimited, refusal)
+		case http.StatusInternalServerError, http.StatusBadGateway, http.StatusServiceUnavailable, http.StatusGatewayTimeout:
+		default:
+			return nil, refusal
+		}
+		s.pause(retryAfter(header.Get("Retry-After"), s.backoff<<(attempt-1)))
+		if attempt == maxAttempts {
+			return nil, refusal
+		}
+	}
+}
+
+func (s *service) do(ctx context.Context, address string) (status int, header http.Header, body []byte, err error) {
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, address, nil)
+	if err != nil {
+		return 0, nil, nil, err
+	}
+	response, err := s.client.Do(request)
+	if failure, ok := errors.AsType[*url.Error](err); ok {
+		return 0, nil, nil, failure.Err // without the URL, which is long and may hold a user name
+	} else if err != nil {
+		return 0, nil, nil, err
+	}
+	body, err = io.ReadAll(io.LimitReader(response.Body, maxBody+1))
+	if err = errors.Join(err, response.Body.Close()); err == nil && len(body) > maxBody {
+		err = fmt.Errorf("its answer is larger than %d MiB", maxBody>>20)
+	}
+	return response.StatusCode, response.Header, body, err
+}
+
+// longestPause bounds what one answer can ask for, so that a wild value does
+// not shut a service out for good.
+const longestPause = time.Hour
+
+// retryAfter reads seconds or a date.
+func retryAfter(header string, otherwise time.Duration) time.Duration {
+	if seconds, err := strconv.ParseUint(header, 10, 64); err == nil {
+		return time.Duration(min(seconds, uint64(longestPause.Seconds()))) * time.Second
+	}
+	if date, err := http.ParseTime(header); err == nil {
+		return min(time.Until(date), longestPause)
+	}
+	return otherwise
+}
+
+// pause holds back every request to the service.
+func (s *service) pause(d time.Duration) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if until := time.Now().Add(d); until.After(s.notBefore) {
+		s.notBefore = until
+		if s.pauseFile != "" {
+			writeIfPossible(s.pauseFile, []byte(until.UTC().Format(time.RFC3339Nano)))
+		}
+	}
+}
+
+// awaitTurn sleeps until a request may go, or fails at once if that is after
+// deadline. It looks again on waking, since a pause may have grown.
+func (s *service) awaitTurn(paced bool, deadline time.Time) error {
+	for {
+		turn, now := s.takeTurn(paced)
+		if now {
+			return nil
+		}
+		if turn.After(deadline) {
+			return fmt.Errorf("%w: try again in %s", errRateLimited, time.Until(turn).Round(time.Second))
+		}
+		time.Sleep(time.Until(turn))
+	}
+}
+
+func (s *service) takeTurn(paced bool) (turn time.Time, now bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	turn = s.notBefore
+	if text, err := os.ReadFile(s.pauseFile); err == nil {
+		if t, err := time.Parse(time.RFC3339Nano, string(text)); err == nil && t.After(turn) && time.Until(t) <= longestPause {
+			turn = t
+		}
+	}
+	if paced && s.nextTurn.After(turn) {
+		turn = s.nextTurn
+	}
+	if time.Now().Before(turn) {
+		return turn, false
+	}
+	if paced {
+		s.nextTurn = time.Now().Add(s.interval)
+	}
+	return turn, true
+}

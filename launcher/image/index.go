@@ -162,6 +162,9 @@ func (s *Store) List() ([]Entry, error) {
 // one whose digest or root hash begins with which, of at least 8 digits. It
 // returns every entry that used them. If there is none, the error wraps fs.ErrNotExist.
 func (s *Store) Remove(ctx context.Context, which string) ([]Entry, error) {
+	if s.Dir == "" {
+		return nil, errNoDir
+	}
 	var removed []Entry
 	err := s.update(ctx, func(records []record) ([]record, error) {
 		doomed, err := selectDisks(records, which)

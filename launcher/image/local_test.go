@@ -102,8 +102,8 @@ func TestChangedArchiveIsReadAgain(t *testing.T) {
 	for _, word := range []string{"one", "two", "one"} {
 		layer := saying(t, word)
 		archive := gzipped(t, saved(t, configFor(t, "amd64", layer), layer))
-		// The same size and time, as a reproducible build might leave.
-		write(t, path, append(make([]byte, 0, 1000), archive...)[:1000])
+		// The same size, time and last bytes, as a forger would arrange.
+		write(t, path, append(archive, make([]byte, 100_000-len(archive))...))
 		run(t, "touch", "-t", "202001010000", path)
 		says(t, get(t, s, path), word)
 	}

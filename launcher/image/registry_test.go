@@ -161,6 +161,39 @@ func TestRegistryThatLies(t *testing.T) {
 	says(t, get(t, s, reg.host+"/app@"+top.Digest), "good")
 }
 
+func TestRedirectCarriesNoCredentials(t *testing.T) {
+	reg, l := newRegistry(t), newLayout(t)
+	ref := reg.push(t, l.publish(l.store(l.image("amd64", saying(t, "far")))), "app:1")
+	write(t, reg.config, fmt.Appendf(nil, `{"auths":{%q:{"username":"ada","password":"right"}}}`, reg.host))
+	storage := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.Header.Get("Authorization") != "" {
+			t.Error("the blob storage was sent the registry's credentials")
+		}
+		http.ServeFile(w, r, l.path(descriptor{Digest: filepath.Base(r.URL.Path)}))
+	}))
+	defer storage.Close()
+	var redirects atomic.Int32
+	reg.intercept(func(w http.ResponseWriter, r *http.Request) bool {
+		if _, _, known := r.BasicAuth(); !known || !strings.Contains(r.URL.Path, "/blobs/") {
+			return false
+		}
+		redirects.Add(1)
+		http.Redirect(w, r, storage.URL+r.URL.Path, http.StatusTemporaryRedirect)
+		return true
+	})
+	says(t, get(t, newStore(t), ref), "far")
+	if redirects.Load() != 2 {
+		t.Errorf("%d redirects, want one for the configuration and one for the layer", redirects.Load())
+	}
+}
+
+func TestImageIDIsNoManifestDigest(t *testing.T) {
+	reg, s, layer := newRegistry(t), newStore(t), saying(t, "saved")
+	d := get(t, s, write(t, filepath.Join(t.TempDir(), "app.tar"), saved(t, configFor(t, "amd64", layer), layer)))
+	_, err := s.Get(t.Context(), reg.host+"/app@"+d.Digest)
+	it.Refused(t, err, "not found on "+reg.host)
+}
+
 func TestRegistryWithoutHead(t *testing.T) {
 	reg := newRegistry(t)
 	ref := reg.push(t, simple(t, "one"), "app:1")

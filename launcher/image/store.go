@@ -28,12 +28,14 @@ type Store struct {
 	Warn func(message string)
 }
 
+var errNoDir = errors.New("the image store has no folder")
+
 // Get returns the disk of an image, converting it if the store has none. The
 // ref is a registry reference, or the path of an OCI layout or of an archive
 // from `docker save`, with :NAME after it if that holds several images.
 func (s *Store) Get(ctx context.Context, ref string) (*Disk, error) {
 	if s.Dir == "" {
-		return nil, errors.New("the image store has no folder")
+		return nil, errNoDir
 	}
 	get := s.getRemote
 	if oci.IsLocal(ref) {

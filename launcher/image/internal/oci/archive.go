@@ -65,7 +65,7 @@ func scan(r io.Reader, f *os.File, admit func(size int64) error) (*archive, erro
 			return a, nil
 		}
 		if errors.Is(err, tar.ErrHeader) || errors.Is(err, io.ErrUnexpectedEOF) {
-			return nil, fmt.Errorf(`it is not a tar archive, or is cut short (%w); make one with "docker save -o FILE"`, err)
+			return nil, fmt.Errorf(`it is not a tar archive, or is cut short (%w); make one with "docker save -o FILE", or give NAME:TAG for a registry`, err)
 		}
 		if err != nil && !errors.Is(err, tar.ErrInsecurePath) {
 			return nil, err

@@ -104,14 +104,15 @@ func (l *Local) Close() {
 func (l *Local) Packed() bool { return l.packed }
 
 // Stamp identifies the present state of a packed archive without reading it all:
-// its size, its time and its last bytes, where the format keeps a checksum. It
+// its size, its times and its last bytes, where the format keeps a checksum. It
 // tells whether a file has changed, and is no proof of what another file holds.
 func (l *Local) Stamp() (string, error) {
 	sum := sha256.New()
 	if _, err := io.Copy(sum, io.NewSectionReader(l.archive, max(0, l.info.Size()-64<<10), 64<<10)); err != nil {
 		return "", err
 	}
-	return fmt.Sprintf("%d %d %x", l.info.Size(), l.info.ModTime().UnixNano(), sum.Sum(nil)), nil
+	changed, err := lastChange(l.archive)
+	return fmt.Sprintf("%d %d %s %x", l.info.Size(), l.info.ModTime().UnixNano(), changed, sum.Sum(nil)), err
 }
 
 // Size returns the size of an archive.

@@ -34,7 +34,7 @@ func (t *Tree) Apply(layer io.Reader) error {
 // whiteOut removes what a layer hides. It runs before anything is added, because
 // a whiteout applies to lower layers only, wherever it stands in its own.
 //
-// A link that the layer replaces goes too, and shallow paths go first. Otherwise a
+// A link that becomes a folder goes too, and shallow paths go first. Otherwise a
 // layer that turns the link lib into an opaque folder would empty usr/lib.
 func (t *Tree) whiteOut(entries []entry) error {
 	if !slices.ContainsFunc(entries, entry.isWhiteout) {
@@ -56,12 +56,14 @@ func (t *Tree) whiteOut(entries []entry) error {
 			}
 		case e.isWhiteout():
 			delete(dir.Children, strings.TrimPrefix(name, whiteoutPrefix))
-		case dir.Children[name] != nil && dir.Children[name].Type() == erofs.TypeSymlink:
+		case is(e.node, erofs.TypeDir) && is(dir.Children[name], erofs.TypeSymlink):
 			delete(dir.Children, name)
 		}
 	}
 	return nil
 }
+
+func is(n *erofs.Node, kind uint16) bool { return n != nil && n.Type() == kind }
 
 // add puts e in the tree. A folder over a folder keeps the contents; anything
 // else replaces what was there, and never writes through it.
@@ -77,7 +79,7 @@ func (t *Tree) add(e entry) error {
 			return err
 		}
 	}
-	if old := dir.Children[name]; old != nil && old.Type() == erofs.TypeDir && n.Type() == erofs.TypeDir {
+	if old := dir.Children[name]; is(old, erofs.TypeDir) && is(n, erofs.TypeDir) {
 		n.Children = old.Children
 	}
 	return attach(dir, name, n)

@@ -78,6 +78,7 @@ func TestLayers(t *testing.T) {
 		"whiteout through link":   {merged, layer{it.File("lib/.wh.x", "")}, "lib->usr/lib usr/lib/"},
 		"whiteout of link":        {merged, layer{it.File("lib/.wh.x", ""), it.File(".wh.lib", "")}, "usr/lib/x=1"},
 		"opaque folder over link": {merged, layer{opaque("lib"), it.Dir("lib")}, "lib/ usr/lib/x=1"},
+		"link stated again":       {merged, layer{it.File("lib/y", "2"), it.File("lib/.wh.x", ""), it.Symlink("lib", "usr/lib")}, "lib->usr/lib usr/lib/y=2"},
 		"file over link":          {layer{it.File("a", "1"), it.Symlink("l", "a")}, layer{it.File("l", "2")}, "a=1 l=2"},
 		"absolute link":           {layer{it.Symlink("a/l", "/etc")}, layer{it.File("a/l/x", "1")}, "a/l->/etc etc/x=1"},
 		"link above the root":     {layer{it.Symlink("l", "../../..")}, layer{it.File("l/x", "1")}, "l->../../.. x=1"},

@@ -63,7 +63,7 @@ func parseID(s string) (uint32, bool) {
 // readFile returns "" if the image has no such file.
 func (t *Tree) readFile(path string) (string, error) {
 	n, err := t.resolve(path, false)
-	if err != nil || n == nil || n.Type() != erofs.TypeFile {
+	if err != nil || !is(n, erofs.TypeFile) {
 		return "", err
 	}
 	if n.Size > maxAccounts {
@@ -73,6 +73,8 @@ func (t *Tree) readFile(path string) (string, error) {
 		return "", err
 	}
 	b := make([]byte, n.Size)
-	_, err = t.scratch.ReadAt(b, n.Offset)
-	return string(b), err
+	if got, err := t.scratch.ReadAt(b, n.Offset); got < len(b) {
+		return "", err
+	}
+	return string(b), nil
 }

@@ -13,7 +13,9 @@ import (
 
 const (
 	maxAgentSize = 256 << 20
-	agentCure    = `build it with "make build", or with CGO_ENABLED=0 GOOS=linux GOARCH=amd64 go build ./cmd/cloister-guest`
+	// settleTime is the coarsest tick of the clocks that file systems keep.
+	settleTime = 2 * time.Second
+	agentCure  = `build it with "make build", or with CGO_ENABLED=0 GOOS=linux GOARCH=amd64 go build ./cmd/cloister-guest`
 )
 
 type agent struct {
@@ -33,7 +35,7 @@ func agentStamp(path string) (string, error) {
 		return "", fmt.Errorf("guest agent %s: not a file of at most %d MiB: %s", path, maxAgentSize>>20, agentCure)
 	}
 	inode, changed := fileIdentity(info)
-	if time.Since(changed) < 2*time.Second {
+	if time.Since(changed) < settleTime {
 		return "", nil
 	}
 	return shortHash(fmt.Appendf(nil, "%q %d %d %d %d", path, inode, info.Size(), info.ModTime().UnixNano(), changed.UnixNano())), nil

@@ -2,6 +2,7 @@ package bundle
 
 import (
 	"archive/tar"
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -40,7 +41,7 @@ func (b *builder) build(ctx context.Context, plan lock, accept func(lock) error)
 	if err := b.buildBoot(out, &l, trees[0], trees[1]); err != nil {
 		return lock{}, err
 	}
-	if err := b.buildImage(ctx, out, filepath.Join(work, "python"), &l, trees[2:]); err != nil {
+	if err := b.buildImage(ctx, out, filepath.Join(work, "scratch"), &l, trees[2:]); err != nil {
 		return lock{}, err
 	}
 	if accept != nil {
@@ -126,7 +127,7 @@ func (b *builder) buildImage(ctx context.Context, out, scratch string, l *lock, 
 		return err
 	}
 	b.Progress("Compiling Python's modules", 0, 0)
-	if err := tree.CompilePython(ctx, scratch); err != nil {
+	if err := tree.AddCaches(ctx, scratch); err != nil {
 		return err
 	}
 
@@ -177,13 +178,14 @@ func (b *builder) addAgent(l lock, a *agent, pinned *lock) (*Bundle, error) {
 			return nil, err
 		}
 	}
-	if _, err := put(temp, lockName, l.encode()); err != nil {
+	lockFile, err := put(temp, lockName, l.encode())
+	if err != nil {
 		return nil, err
 	}
 
 	dir := b.agentDir(l, a.Blob)
 	if _, err := os.Stat(dir); err == nil {
-		if damage := l.Initrd.Check(filepath.Join(dir, initrdName)); damage != nil {
+		if damage := cmp.Or(l.Initrd.Check(filepath.Join(dir, initrdName)), lockFile.Check(filepath.Join(dir, lockName))); damage != nil {
 			b.Warn(fmt.Sprintf("repairing the guest bundle: %v", damage))
 		}
 	}

@@ -61,7 +61,7 @@ func (l lock) debianPart() lock {
 func (l lock) encode() []byte {
 	data, err := json.MarshalIndent(l, "", "  ")
 	if err != nil {
-		panic(err) // only a date past the year 9999 fails, and none parses
+		panic(err) // parseLock refuses what would fail
 	}
 	return append(data, '\n')
 }
@@ -102,6 +102,9 @@ func parseLock(data []byte) (l lock, err error) {
 	dec := json.NewDecoder(bytes.NewReader(data))
 	dec.DisallowUnknownFields()
 	if err := dec.Decode(&l); err != nil {
+		return l, err
+	}
+	if _, err := json.Marshal(l); err != nil { // some dates parse but do not print
 		return l, err
 	}
 	seen := map[string]bool{}

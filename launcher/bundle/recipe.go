@@ -34,7 +34,7 @@ type recipe struct {
 }
 
 var trixie = recipe{
-	Revision: 1,
+	Revision: 2,
 	Suites:   []string{"trixie", "trixie-security"},
 
 	FirmwarePackage:   "seabios",

@@ -67,7 +67,7 @@ func (s *store) noteStamp(dir, stamp string) {
 type builder struct {
 	*store
 	archive *debian.Archive
-	index   *debian.Index // once it has been fetched
+	indexes []string // the files of a fresh index that lists the bundle's packages
 }
 
 // update builds whatever is missing. If thorough, it hashes what is there and
@@ -105,7 +105,7 @@ func (s *store) update(ctx context.Context, thorough bool) (_ *Bundle, err error
 		if err := point(s.currentFile(), s.debianDir(record)); err != nil {
 			return nil, err
 		}
-		b.archive.Prune(record.Packages.all(), b.index)
+		b.archive.Prune(record.Packages.all(), b.indexes)
 	}
 	s.prune(bundle)
 	if s.Packages != "" && pinned == nil && thorough {
@@ -157,6 +157,9 @@ func (s *store) newBuilder(ctx context.Context) (b *builder, release func(), err
 func (b *builder) refresh(ctx context.Context, thorough bool) (lock, error) {
 	old, err := b.current()
 	have := err == nil
+	if !have && !errors.Is(err, fs.ErrNotExist) {
+		b.Warn(fmt.Sprintf("building the guest bundle anew: %v", err))
+	}
 	if have && !thorough {
 		// Only Setup changes the measurement: Open mends with the same packages.
 		if cmp.Or(b.checkDebian(old, debian.Blob.Present), old.Modules.Check(filepath.Join(b.debianDir(old), modulesName))) == nil {
@@ -165,15 +168,15 @@ func (b *builder) refresh(ctx context.Context, thorough bool) (lock, error) {
 		return old, b.reproduce(ctx, old)
 	}
 
-	b.index, err = b.archive.Index(ctx, b.recipe.Suites)
+	index, err := b.archive.Index(ctx, b.recipe.Suites)
 	if unreachable := (*debian.UnavailableError)(nil); have && errors.As(err, &unreachable) {
 		return old, b.keep(ctx, old, err)
 	} else if err != nil {
 		return lock{}, err
 	}
-	for i, r := range b.index.Releases {
-		if have && i < len(old.Releases) && r.Date.Before(old.Releases[i].Date) {
-			b.index = nil
+	for i, r := range index.Releases {
+		// A date in the future, which a lock file can claim, must not stop updates.
+		if have && i < len(old.Releases) && r.Date.Before(old.Releases[i].Date) && old.Releases[i].Date.Before(time.Now()) {
 			return old, b.keep(ctx, old, fmt.Errorf("the mirror's index of %s dates from %s, before the bundle's", r.Suite, r.Date.Format(time.DateTime)))
 		}
 		if !r.ValidUntil.IsZero() && time.Now().After(r.ValidUntil) {
@@ -181,16 +184,17 @@ func (b *builder) refresh(ctx context.Context, thorough bool) (lock, error) {
 				r.Suite, r.ValidUntil.Format(time.DateOnly)))
 		}
 	}
-	packages, err := b.recipe.choose(b.index)
+	packages, err := b.recipe.choose(index)
 	if err != nil {
 		return lock{}, err
 	}
+	b.indexes = index.Files
 	if have && slices.Equal(packages.all(), old.Packages.all()) {
 		return old, b.reproduce(ctx, old)
 	}
-	fresh, err := b.build(ctx, lock{Version: lockVersion, Recipe: b.recipe.id(), Releases: b.index.Releases, Packages: packages}, nil)
+	fresh, err := b.build(ctx, lock{Version: lockVersion, Recipe: b.recipe.id(), Releases: index.Releases, Packages: packages}, nil)
 	if unreachable := (*debian.UnavailableError)(nil); have && errors.As(err, &unreachable) {
-		b.index = nil
+		b.indexes = nil
 		return old, b.keep(ctx, old, err)
 	}
 	return fresh, err

@@ -44,7 +44,7 @@ func (a *Archive) Index(ctx context.Context, suites []string) (*Index, error) {
 			return nil, err
 		}
 		releases, total = append(releases, r), total+r.index.Size
-		x.Releases, x.files = append(x.Releases, r.Release), append(x.files, file)
+		x.Releases, x.Files = append(x.Releases, r.Release), append(x.Files, file)
 	}
 	advance := a.meter(step, total)
 	for _, r := range releases {
@@ -63,7 +63,7 @@ func (a *Archive) Index(ctx context.Context, suites []string) (*Index, error) {
 		if err != nil {
 			return nil, err
 		}
-		x.files = append(x.files, file)
+		x.Files = append(x.Files, file)
 	}
 	return x, nil
 }
@@ -75,7 +75,10 @@ func (a *Archive) indexFile(suite string, b Blob, name string) string {
 func (a *Archive) release(ctx context.Context, suite string) (r signedRelease, file string, err error) {
 	u := a.Mirror.url(suite, "dists/"+suite+"/InRelease")
 	err = install(a.Dir, func(f *os.File) (string, error) {
-		if err := a.Mirror.download(ctx, u, f, maxReleaseSize, func(int64) {}); err != nil {
+		// This is the first contact, so a silent mirror gets less time.
+		quick := *a.Mirror
+		quick.Stall /= 2
+		if err := quick.download(ctx, u, f, maxReleaseSize, func(int64) {}); err != nil {
 			return "", err
 		}
 		data, err := os.ReadFile(f.Name())

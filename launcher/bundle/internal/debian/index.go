@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path"
 	"regexp"
 	"strconv"
 	"strings"
@@ -37,6 +38,11 @@ func (p Package) Validate() error {
 	if !pathPattern.MatchString(p.Path) {
 		return fmt.Errorf("package %s: %.200q is not a path in the archive's pool", p.Name, p.Path)
 	}
+	// Otherwise a lock file could show one version and fetch another.
+	withoutEpoch := p.Version[strings.Index(p.Version, ":")+1:]
+	if !strings.HasPrefix(path.Base(p.Path), p.Name+"_"+withoutEpoch+"_") {
+		return fmt.Errorf("package %s: %.200q is not the file of version %s", p.Name, p.Path, p.Version)
+	}
 	if err := p.Blob.Validate(); err != nil {
 		return fmt.Errorf("package %s: %w", p.Name, err)
 	}
@@ -51,8 +57,9 @@ type entry struct {
 // Index holds the newest version of each package in some suites.
 type Index struct {
 	Releases []Release
-	newest   map[string]*entry
-	files    []string // the InRelease and Packages files behind it
+	// Files are the InRelease and Packages files behind it.
+	Files  []string
+	newest map[string]*entry
 }
 
 func (x *Index) add(e *entry) {
@@ -62,8 +69,8 @@ func (x *Index) add(e *entry) {
 }
 
 // readIndex calls each for every package in a verified Packages.xz.
-func readIndex(path, suite string, each func(*entry)) error {
-	f, err := os.Open(path)
+func readIndex(file, suite string, each func(*entry)) error {
+	f, err := os.Open(file)
 	if err != nil {
 		return err
 	}

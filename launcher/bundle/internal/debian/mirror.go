@@ -86,7 +86,7 @@ func (e *UnavailableError) Error() string {
 
 func (e *UnavailableError) Unwrap() error { return e.Err }
 
-var errStalled = errors.New("the mirror stopped sending")
+var errStalled = errors.New("the mirror has fallen silent")
 
 func (e *UnavailableError) worthRetrying() bool {
 	var timeout net.Error

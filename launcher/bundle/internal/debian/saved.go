@@ -92,10 +92,10 @@ func (a *Archive) Export(dir string, packages []Package) error {
 	return nil
 }
 
-// Prune removes every file but the packages and those behind x. With a nil x,
-// all indexes stay.
-func (a *Archive) Prune(packages []Package, x *Index) {
-	keep := a.files(packages, x)
+// Prune removes every file but the packages and the index files. If those are
+// nil, all indexes stay.
+func (a *Archive) Prune(packages []Package, indexes []string) {
+	keep := a.files(packages, indexes)
 	entries, _ := os.ReadDir(a.Dir)
 	for _, e := range entries {
 		if file := filepath.Join(a.Dir, e.Name()); !slices.Contains(keep, file) {
@@ -104,13 +104,13 @@ func (a *Archive) Prune(packages []Package, x *Index) {
 	}
 }
 
-func (a *Archive) files(packages []Package, x *Index) []string {
+func (a *Archive) files(packages []Package, indexes []string) []string {
 	var files []string
 	for _, p := range packages {
 		files = append(files, a.Path(p))
 	}
-	if x != nil {
-		return append(files, x.files...)
+	if indexes != nil {
+		return append(files, indexes...)
 	}
 	entries, _ := os.ReadDir(a.Dir)
 	for _, e := range entries {

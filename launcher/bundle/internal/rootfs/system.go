@@ -66,7 +66,10 @@ func unwanted(name string) bool {
 	}
 	// This marker keeps pip from harming a system that apt manages. Here there
 	// is no apt, and every change ends with the VM.
-	return path.Base(name) == "EXTERNALLY-MANAGED"
+	if path.Base(name) == "EXTERNALLY-MANAGED" {
+		return true
+	}
+	return name == "etc/rmt" // a link that only a maintainer script completes
 }
 
 func (t Tree) addSystemFiles() {

@@ -12,14 +12,17 @@ import (
 	"path/filepath"
 	"runtime"
 	"strings"
+	"syscall"
 
 	"golang.org/x/sync/errgroup"
 )
 
 const (
-	libraries = "usr/lib/x86_64-linux-gnu"
-	loader    = libraries + "/ld-linux-x86-64.so.2"
-	python    = "usr/bin/python3"
+	libraries    = "usr/lib/x86_64-linux-gnu"
+	loader       = libraries + "/ld-linux-x86-64.so.2"
+	ldconfig     = "usr/sbin/ldconfig"
+	libraryCache = "etc/ld.so.cache"
+	python       = "usr/bin/python3"
 
 	// compilers is fixed, not the number of CPUs: the bytes that Python writes
 	// for a module can depend on what the same process compiled before.
@@ -35,42 +38,55 @@ for name in sys.stdin.read().splitlines():
                        invalidation_mode=py_compile.PycInvalidationMode.UNCHECKED_HASH)
 `
 
-// CompilePython adds the byte code of every Python module under /usr/lib, if the
-// tree has Python. It runs that Python on this machine, in the empty folder
-// scratch, with the tree's own loader and libraries.
-func (t Tree) CompilePython(ctx context.Context, scratch string) error {
+// AddCaches adds the byte code of Python's modules, without which it starts very
+// slowly, and the library cache, without which ctypes finds no library. For a
+// tree without Python it does nothing.
+//
+// It runs the tree's own Python and ldconfig on this machine, with the tree's
+// loader and libraries, in the folder scratch.
+func (t Tree) AddCaches(ctx context.Context, scratch string) error {
 	if !t.isFile(python) {
 		return nil
 	}
 	if runtime.GOOS != "linux" || runtime.GOARCH != "amd64" {
 		return errors.New("the guest bundle can be built only on linux/amd64: copy the cache from such a machine")
 	}
-	var sources, needed []string
+	needed := []string{python, ldconfig}
+	var sources []string
 	for _, name := range t.Paths() {
 		switch {
 		case !t.isFile(name):
 		case strings.HasPrefix(name, "usr/lib/python3") && strings.HasSuffix(name, ".py"):
 			sources = append(sources, name)
-		case name == python, path.Dir(name) == libraries && strings.Contains(name, ".so."):
+		case path.Dir(name) == libraries && strings.Contains(name, ".so."):
 			needed = append(needed, name)
 		}
 	}
 	if err := t.copyOut(scratch, append(needed, sources...)); err != nil {
 		return err
 	}
+	if err := os.Mkdir(filepath.Join(scratch, path.Dir(libraryCache)), 0o700); err != nil {
+		return err
+	}
+
+	// Paths are relative, because the loader gives meaning to ":" and "$" in them.
 	g, ctx := errgroup.WithContext(ctx)
+	g.Go(func() error { return run(ctx, scratch, "", "./"+ldconfig, "-X", "-r", ".") })
 	for worker := range compilers {
 		var list strings.Builder
 		for i := worker; i < len(sources); i += compilers {
 			list.WriteString(sources[i] + "\n")
 		}
-		g.Go(func() error { return compile(ctx, scratch, list.String()) })
+		g.Go(func() error {
+			return run(ctx, scratch, list.String(), "./"+loader, "--inhibit-cache", "--library-path", libraries,
+				"./"+python, "-BSs", "-Wignore", "-c", compileScript)
+		})
 	}
 	if err := g.Wait(); err != nil {
 		return err
 	}
 	return fs.WalkDir(os.DirFS(scratch), ".", func(name string, _ fs.DirEntry, err error) error {
-		if err != nil || !strings.HasSuffix(name, ".pyc") {
+		if err != nil || name != libraryCache && !strings.HasSuffix(name, ".pyc") {
 			return err
 		}
 		data, err := os.ReadFile(filepath.Join(scratch, name))
@@ -81,6 +97,10 @@ func (t Tree) CompilePython(ctx context.Context, scratch string) error {
 
 // copyOut writes plain files only, so no link can lead out of dir.
 func (t Tree) copyOut(dir string, names []string) error {
+	// A child forked meanwhile would briefly hold a program open for writing,
+	// and running it would then fail.
+	syscall.ForkLock.RLock()
+	defer syscall.ForkLock.RUnlock()
 	for _, name := range names {
 		data, err := t.Read(name)
 		if err != nil {
@@ -97,12 +117,11 @@ func (t Tree) copyOut(dir string, names []string) error {
 	return nil
 }
 
-func compile(ctx context.Context, dir, list string) error {
-	// Paths are relative, because the loader gives meaning to ":" and "$" in them.
-	cmd := exec.CommandContext(ctx, "./"+loader, "--inhibit-cache", "--library-path", libraries, "./"+python, "-BSs", "-Wignore", "-c", compileScript)
+func run(ctx context.Context, dir, input, program string, args ...string) error {
+	cmd := exec.CommandContext(ctx, program, args...)
 	cmd.Dir = dir
 	cmd.Env = []string{"PYTHONHOME=usr", "PYTHONHASHSEED=0", "PYTHONSAFEPATH=1", "PYTHONUTF8=1", "LC_ALL=C"}
-	cmd.Stdin = strings.NewReader(list)
+	cmd.Stdin = strings.NewReader(input)
 	out, err := cmd.CombinedOutput()
 	switch {
 	case err == nil:
@@ -110,8 +129,10 @@ func compile(ctx context.Context, dir, list string) error {
 	case ctx.Err() != nil:
 		return context.Cause(ctx)
 	case errors.Is(err, fs.ErrPermission):
-		return fmt.Errorf("cannot run Debian's Python in %s: %w: if that file system is mounted noexec, set CLOISTER_HOME to a folder on another", dir, err)
+		return fmt.Errorf("cannot run Debian's programs in %s: %w: if that file system is mounted noexec, set CLOISTER_HOME to a folder on another", dir, err)
+	case bytes.Contains(out, []byte("No space left on device")):
+		return &fs.PathError{Op: "write", Path: dir, Err: syscall.ENOSPC}
 	}
 	out = bytes.TrimSpace(out)
-	return fmt.Errorf("compile Python's modules: %w: %q", err, out[bytes.LastIndexByte(out, '\n')+1:])
+	return fmt.Errorf("make the default image's caches: %w: %q", err, out[bytes.LastIndexByte(out, '\n')+1:])
 }

@@ -91,6 +91,9 @@ func (o *outputs) create(e wire.Entry, content io.Reader) error {
 		return errors.New("its name is not allowed on this system")
 	}
 	name := filepath.Join(o.dir, local)
+	if o.partial && e.Kind != manifest.Folder {
+		name += partialSuffix
+	}
 	switch e.Kind {
 	case wire.Skipped:
 		o.skip(e, e.Target)
@@ -107,9 +110,7 @@ func (o *outputs) create(e wire.Entry, content io.Reader) error {
 		}
 		return os.Symlink(e.Target, name)
 	}
-	if o.files++; o.partial {
-		name += partialSuffix
-	}
+	o.files++
 	return writeWhole(name, e.Kind == manifest.Executable, content)
 }
 

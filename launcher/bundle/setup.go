@@ -165,7 +165,10 @@ func (b *builder) refresh(ctx context.Context, thorough bool) (lock, error) {
 		if cmp.Or(b.checkDebian(old, debian.Blob.Present), old.Modules.Check(filepath.Join(b.debianDir(old), modulesName))) == nil {
 			return old, nil
 		}
-		return old, b.reproduce(ctx, old)
+		if err := b.reproduce(ctx, old); err != nil {
+			return lock{}, fmt.Errorf("the guest bundle is damaged (\"cloister setup\" can replace it with newer packages): %w", err)
+		}
+		return old, nil
 	}
 
 	index, err := b.archive.Index(ctx, b.recipe.Suites)

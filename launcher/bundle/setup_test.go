@@ -98,6 +98,9 @@ func TestRepair(t *testing.T) {
 	damage(t, b.Kernel)
 	must(t, os.RemoveAll(filepath.Join(f.Dir, "packages")))
 	f.wantRefusal("connection refused")
+	must(t, os.Remove(b.Kernel))
+	_, err = f.store().open(t.Context())
+	wantError(t, err, "is damaged", "cloister setup", "connection refused")
 }
 
 func TestSetupsAtOnce(t *testing.T) {

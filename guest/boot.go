@@ -52,15 +52,16 @@ func boot() (platform, error) {
 	if err != nil {
 		return platform{}, err
 	}
-	if err := loadModules(); err != nil {
+	if err := loadModules("root"); err != nil {
 		return platform{}, err
 	}
 	return p, lockKernel()
 }
 
-// loadModules loads the initrd's modules, whose names give the order.
-func loadModules() error {
-	modules, err := filepath.Glob("/modules/*.ko")
+// loadModules loads a group of the initrd's modules, whose names give the order.
+// A kernel that has its drivers built in comes with none.
+func loadModules(group string) error {
+	modules, err := filepath.Glob("/modules/" + group + "/*.ko")
 	if err != nil {
 		return err
 	}
@@ -69,7 +70,8 @@ func loadModules() error {
 		if err != nil {
 			return err
 		}
-		if err := unix.InitModule(image, ""); err != nil {
+		// Two groups may have a module in common.
+		if err := unix.InitModule(image, ""); err != nil && !errors.Is(err, unix.EEXIST) {
 			return fmt.Errorf("load %s: %w", name, err)
 		}
 	}

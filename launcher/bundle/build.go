@@ -106,9 +106,11 @@ func (b *builder) buildBoot(out string, l *lock, firmwareFiles, kernelFiles root
 		return err
 	}
 
-	modules, err := initrd.Modules(b.recipe.Modules, kernelFiles.Paths(), kernelFiles.Read)
-	if err != nil {
-		return err
+	modules := make(map[string][]initrd.Module)
+	for group, wanted := range b.recipe.Modules {
+		if modules[group], err = initrd.Modules(wanted, kernelFiles.Paths(), kernelFiles.Read); err != nil {
+			return err
+		}
 	}
 	base, err := initrd.Base(modules)
 	if err != nil {

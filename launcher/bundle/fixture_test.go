@@ -3,6 +3,7 @@ package bundle
 import (
 	"context"
 	"encoding/binary"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -60,7 +61,7 @@ func kernelPackages(t testing.TB, version string) []debiantest.Package {
 	}
 	copy(kernel[400:], version)
 	files := map[string]string{"boot/vmlinuz-" + version: string(kernel)}
-	for _, name := range trixie.Modules {
+	for _, name := range slices.Concat(slices.Collect(maps.Values(trixie.Modules))...) {
 		files["usr/lib/modules/"+name+".ko"] = string(debiantest.Object(t, "name="+name))
 	}
 	return []debiantest.Package{

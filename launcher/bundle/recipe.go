@@ -24,8 +24,9 @@ type recipe struct {
 
 	FirmwarePackage, FirmwareFile string
 	KernelMetapackage             string
-	// Modules are loaded in this order, each after what it depends on.
-	Modules []string
+	// Modules has the groups that the agent loads by name. Within one they are
+	// loaded in this order, each after what it depends on.
+	Modules map[string][]string
 
 	ImagePackages []string
 	// Without lists dependencies that only maintainer scripts use.
@@ -40,9 +41,15 @@ var trixie = recipe{
 	FirmwarePackage:   "seabios",
 	FirmwareFile:      "usr/share/seabios/bios.bin",
 	KernelMetapackage: "linux-image-cloud-amd64",
-	// EROFS and dm-verity ask for the first two by algorithm, so no module
-	// declares them. They are left out while the kernel has them built in.
-	Modules: []string{"crc32c_generic", "sha256_generic", "virtio_blk", "dm-verity", "erofs", "overlay"},
+	// Drivers ask for hashes and ciphers by algorithm, so no module declares
+	// those. They are left out while the kernel has them built in.
+	Modules: map[string][]string{
+		"root":  {"crc32c_generic", "sha256_generic", "virtio_blk", "dm-verity", "erofs", "overlay"},
+		"mmio":  {"virtio_mmio"},
+		"vsock": {"vmw_vsock_virtio_transport"},
+		"snp":   {"crypto_null", "ghash-generic", "gcm", "sev-guest"},
+		"tdx":   {"tdx-guest"},
+	},
 
 	ImagePackages: []string{
 		"base-files", "bash", "busybox", "ca-certificates", "coreutils", "dash", "diffutils", "findutils", "grep",

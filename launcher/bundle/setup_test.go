@@ -217,7 +217,7 @@ func TestRecipesShareACache(t *testing.T) {
 	f := newFixture(t)
 	first := f.open()
 	s := f.store()
-	s.recipe.Modules = s.recipe.Modules[1:]
+	s.recipe.Modules = nil
 	if second := f.succeed(s.open); second.Initrd == first.Initrd || f.open().Initrd != first.Initrd {
 		t.Error("two recipes did not each keep their bundle")
 	}

@@ -25,13 +25,17 @@ type Config struct {
 // linkFD is where QEMU finds its end of the link.
 const linkFD = 3
 
+// emulatedCPU lacks features that software prefers and TCG runs slowly: a fifth
+// level of page tables, copying by "rep movsb", and carry-less multiplication,
+// without which TLS picks ChaCha20 over AES-GCM.
+const emulatedCPU = "max,la57=off,erms=off,fsrm=off,pclmulqdq=off"
+
 // args gives the guest a disk and one serial port. There is no NIC, display,
 // console or monitor, and QEMU creates no file.
 func (c Config) args() []string {
 	cpu := "host"
 	if c.Accel == TCG {
-		// A fifth level of page tables only slows emulation down.
-		cpu = "max,la57=off"
+		cpu = emulatedCPU
 	}
 	const virtio = ",disable-legacy=on,romfile="
 	return []string{

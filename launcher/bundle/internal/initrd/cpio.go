@@ -5,6 +5,7 @@ package initrd
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 )
 
@@ -14,18 +15,22 @@ const (
 	modeChar = 0o020000
 )
 
-// Base returns the part of an initrd that does not depend on the agent. The
-// modules must be in load order, which their names in /modules then sort in.
-func Base(modules []Module) ([]byte, error) {
-	if len(modules) > 100 {
-		return nil, fmt.Errorf("%d kernel modules are too many to number with two digits", len(modules))
-	}
+// Base returns the part of an initrd that does not depend on the agent. Each
+// group of modules is a folder in /modules, which the agent loads if it has the
+// need. A group must be in load order, which its names then sort in.
+func Base(groups map[string][]Module) ([]byte, error) {
 	b := appendEntry(nil, entry{name: "dev", mode: modeDir | 0o755})
 	b = appendEntry(b, entry{name: "dev/console", mode: modeChar | 0o600, major: 5, minor: 1})
 	b = appendEntry(b, entry{name: "dev/null", mode: modeChar | 0o666, major: 1, minor: 3})
 	b = appendEntry(b, entry{name: "modules", mode: modeDir | 0o755})
-	for i, m := range modules {
-		b = appendEntry(b, entry{name: fmt.Sprintf("modules/%02d-%s.ko", i, m.Name), mode: modeFile | 0o644, data: m.Data})
+	for _, group := range slices.Sorted(maps.Keys(groups)) {
+		if len(groups[group]) > 100 {
+			return nil, fmt.Errorf("%d kernel modules are too many to number with two digits", len(groups[group]))
+		}
+		b = appendEntry(b, entry{name: "modules/" + group, mode: modeDir | 0o755})
+		for i, m := range groups[group] {
+			b = appendEntry(b, entry{name: fmt.Sprintf("modules/%s/%02d-%s.ko", group, i, m.Name), mode: modeFile | 0o644, data: m.Data})
+		}
 	}
 	return b, nil
 }

@@ -18,7 +18,7 @@ func TestModules(t *testing.T) {
 		"m/dm-verity.ko.xz": debiantest.XZ(t, module("dm-bufio,dm_mod,sha256-generic")),
 		"m/dm-bufio.ko":     module("dm-mod"),
 		"m/dm-mod.ko":       module(""),
-		"m/erofs.ko":        module(""),
+		"m/erofs.ko":        append(module(""), "~Module signature appended~\n"...),
 		"m/orphan.ko":       module("absent"),
 		"m/loop.ko":         module("loop"),
 		"m/text.ko":         []byte("This is not an object file."),
@@ -39,7 +39,7 @@ func TestModules(t *testing.T) {
 }
 
 func TestCpioReadsTheInitrd(t *testing.T) {
-	base, err := Base([]Module{{"z", []byte("1")}, {"a", []byte("22")}})
+	base, err := Base(map[string][]Module{"root": {{"z", []byte("1")}, {"a", []byte("22")}}})
 	debiantest.Must(t, err)
 	cpio := func(args ...string) string {
 		cmd := exec.Command("cpio", append(args, "--quiet")...)
@@ -55,8 +55,9 @@ func TestCpioReadsTheInitrd(t *testing.T) {
 		"crw------- 1 0 0 5, 1 Jan 1 1970 dev/console",
 		"crw-rw-rw- 1 0 0 1, 3 Jan 1 1970 dev/null",
 		"drwxr-xr-x 1 0 0 0 Jan 1 1970 modules",
-		"-rw-r--r-- 1 0 0 1 Jan 1 1970 modules/00-z.ko",
-		"-rw-r--r-- 1 0 0 2 Jan 1 1970 modules/01-a.ko",
+		"drwxr-xr-x 1 0 0 0 Jan 1 1970 modules/root",
+		"-rw-r--r-- 1 0 0 1 Jan 1 1970 modules/root/00-z.ko",
+		"-rw-r--r-- 1 0 0 2 Jan 1 1970 modules/root/01-a.ko",
 		"-rwxr-xr-x 1 0 0 5 Jan 1 1970 init",
 	}, " ")
 	if got := cpio("-tvn"); got != want {
@@ -65,6 +66,6 @@ func TestCpioReadsTheInitrd(t *testing.T) {
 	if got := cpio("-i", "--to-stdout"); got != "122agent" {
 		t.Errorf("contents = %q", got)
 	}
-	_, err = Base(make([]Module, 101))
+	_, err = Base(map[string][]Module{"root": make([]Module, 101)})
 	debiantest.WantError(t, err, "too many")
 }

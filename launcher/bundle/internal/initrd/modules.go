@@ -112,5 +112,20 @@ func (r *resolver) load(file string) (data []byte, depends []string, err error) 
 			depends = append(depends, strings.Split(list, ",")...)
 		}
 	}
-	return data, depends, nil
+	return lighten(data, object), depends, nil
+}
+
+// lighten hides a module's signature and its BTF type information from the
+// kernel, which spends more time on those than on loading it. The signature adds
+// nothing to a file that is measured, and BTF serves BPF, which a guest forbids.
+func lighten(data []byte, object *elf.File) []byte {
+	data = bytes.Clone(bytes.TrimSuffix(data, []byte("~Module signature appended~\n")))
+	const tableOffsetAt, headerSize = 0x28, 64
+	for i, section := range object.Sections {
+		if section.Name == ".BTF" && object.Class == elf.ELFCLASS64 {
+			header := object.ByteOrder.Uint64(data[tableOffsetAt:]) + uint64(i)*headerSize
+			clear(data[header : header+4]) // the offset of its name
+		}
+	}
+	return data
 }

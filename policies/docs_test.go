@@ -1,0 +1,44 @@
+package policies
+
+import (
+	"fmt"
+	"os"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/cloister/cloister/attest"
+)
+
+func readDoc(t *testing.T, name string) string {
+	t.Helper()
+	data, err := os.ReadFile("../docs/" + name)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return string(data)
+}
+
+func TestTheManualsExamplesWork(t *testing.T) {
+	blocks := regexp.MustCompile("(?s)```yaml\n(.*?)```").FindAllStringSubmatch(readDoc(t, "policies.md"), -1)
+	if len(blocks) != 3 {
+		t.Fatalf("found %d examples, want a policy, a rule and tests", len(blocks))
+	}
+	rule := "\n    " + strings.ReplaceAll(strings.TrimSpace(blocks[1][1]), "\n", "\n    ")
+	p := mustParse(t, strings.Replace(blocks[0][1], "  snp:\n", "  snp:"+rule+"\n", 1)+blocks[2][1])
+	if got := fmt.Sprint(p.Test(t.Context(), ".", nil), p.Warnings(today)); got != "[{the monthly run <nil>} {other code on the path <nil>}] []" {
+		t.Errorf("tests and warnings: %s", got)
+	}
+	r := authentic(attest.SNP)
+	r.Claims.SNP.SMTEnabled = true
+	wantVerdict(t, p.Appraise(r, Expect{Time: today}), "rule manifest", "multithreading")
+}
+
+func TestEveryCheckIsDocumented(t *testing.T) {
+	text := readDoc(t, "verifying.md") + readDoc(t, "checks.md")
+	for _, name := range checkNames() {
+		if !strings.Contains(text, "`"+name+"`") {
+			t.Errorf("no page describes the check %s", name)
+		}
+	}
+}

@@ -151,9 +151,12 @@ func (p *Policy) judgePlatform(a *appraisal, only attest.Platform) {
 func (a *appraisal) judgeAuthenticity(r *attest.Result, waiveCRL bool) {
 	before, passed := len(a.reasons), map[string]bool{}
 	for _, c := range r.Checks {
-		if c.Name == attest.CheckCRLPresent && c.Undecided && waiveCRL {
-			c.OK, c.Expected = true, "waived by the policy"
-			a.note("revocation was not fully checked: a revocation list is absent, and the policy allows that")
+		if c.Name == attest.CheckCRLPresent && c.Undecided {
+			c.Hint = `supply the list or let it be fetched; to go on without it, use a policy with "allow: [missing_crl]"`
+			if waiveCRL {
+				c.OK, c.Expected, c.Actual = true, "waived by the policy", "absent, and waived: "+c.Actual
+				a.note("revocation was not fully checked: a revocation list is absent, and the policy allows that")
+			}
 		}
 		passed[c.Name] = c.OK
 		a.add(c, verifierReason(c))

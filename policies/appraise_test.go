@@ -109,7 +109,7 @@ func TestEachWaiverLiftsOnlyItsOwnCheck(t *testing.T) {
 	for i, word := range []string{"missing_crl", "debug", "migration", "sept_ve", "service_td"} {
 		v := machinesOnly(t, "  tdx:\n", "  tdx:\n    allow: ["+word+"]\n").Appraise(r, Expect{Time: today})
 		wantVerdict(t, v, strings.Join(slices.Delete(slices.Clone(all), i, i+1), " "), "refused")
-		if !strings.Contains(v.Notes[0], "policy") {
+		if !strings.Contains(v.Notes[0], "policy allows") && !strings.HasPrefix(v.Notes[0], "tolerated: ") {
 			t.Errorf("%s: notes %q do not mention the waiver", word, v.Notes)
 		}
 	}

@@ -34,6 +34,22 @@ func TestTheManualsExamplesWork(t *testing.T) {
 	wantVerdict(t, p.Appraise(r, Expect{Time: today}), "rule manifest", "multithreading")
 }
 
+func TestEveryCheckOfTheVerifierHasPlainWords(t *testing.T) {
+	source, err := os.ReadFile("../attest/result.go")
+	if err != nil {
+		t.Fatal(err)
+	}
+	names := regexp.MustCompile(`\bCheck\w+ += "(\w+)"`).FindAllStringSubmatch(string(source), -1)
+	if len(names) < len(verifierReasons) {
+		t.Fatalf("found only %d names of checks", len(names))
+	}
+	for _, m := range names {
+		if verifierReasons[m[1]][0] == "" && m[1] != attest.CheckDebug {
+			t.Errorf("verifierReasons lacks %s", m[1])
+		}
+	}
+}
+
 func TestEveryCheckIsDocumented(t *testing.T) {
 	text := readDoc(t, "verifying.md") + readDoc(t, "checks.md")
 	for _, name := range checkNames() {

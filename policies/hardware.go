@@ -56,7 +56,7 @@ func (m *machine) forbid(a *appraisal, name, word string, present bool, states [
 	if m.allows(word) {
 		c.Expected = "any"
 		if present {
-			a.note("allowed by the policy: " + reason)
+			a.note("tolerated: " + reason)
 		}
 	}
 	a.add(c, reason)
@@ -127,8 +127,8 @@ func (m *machine) judgeSNP(a *appraisal, c attest.Claims) {
 }
 
 func (m *machine) judgeTDX(a *appraisal, c attest.Claims) {
-	m.forbid(a, checkSEPTVE, allowSEPTVE, !c.TDX.SEPTVEDisable, offOn, "host can inject faults into the guest's private memory",
-		"start the guest again with SEPT_VE_DISABLE set")
+	m.forbid(a, checkSEPTVE, allowSEPTVE, !c.TDX.SEPTVEDisable, [2]string{"disabled", "enabled"},
+		"host can inject faults into the guest's private memory", "start the guest again with SEPT_VE_DISABLE set")
 	m.forbid(a, checkServiceTD, allowServiceTD, !isZero(c.TDX.MRServiceTD), [2]string{"none", "bound"}, "a service TD is bound to the guest",
 		"a service TD can read the guest's migration keys; start the guest without one")
 

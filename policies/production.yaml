@@ -1,6 +1,6 @@
 # A template: "cloister policy init --template production" fills it in.
 version: 1
-description: One reviewed job, on confidential hardware only.
+description: For real data. Simulated evidence is refused.
 
 # From this day (00:00 UTC) everything is refused. Review the minimum firmware
 # against the vendor's bulletins before you move it.

@@ -1,6 +1,6 @@
 # A template: "cloister policy init --template regulated" fills it in.
 version: 1
-description: One reviewed job with no network and no live access, whose output only the recipients can read.
+description: One job, with no network and no live access. Only the recipients can read its output.
 
 # From this day (00:00 UTC) everything is refused. Review the minimum firmware
 # against the vendor's bulletins before you move it.

@@ -85,7 +85,7 @@ func (r *Refusal) Error() string {
 // verifierReasons has, for each of the verifier's checks, the words for its
 // failure and then those for its being undecided.
 var verifierReasons = map[string][2]string{
-	attest.CheckSignature:         {"signature is not valid", "the signing key's certificate or the signature is absent"},
+	attest.CheckSignature:         {"signature is not valid", "signature cannot be checked without a file that is absent"},
 	attest.CheckChain:             {"signing key does not chain to a trusted root", "no certificate chain to a trusted root is at hand"},
 	attest.CheckCertValidity:      {"a certificate is expired or not yet valid"},
 	attest.CheckCRLPresent:        {"a revocation list is absent", "a revocation list is absent"},
@@ -99,7 +99,9 @@ var verifierReasons = map[string][2]string{
 	attest.CheckQEReportSignature: {"quoting enclave's signature is not valid"},
 	attest.CheckKeyBinding:        {"quoting enclave does not vouch for the signing key"},
 	attest.CheckTCBInfo:           {"Intel's TCB info is out of date, not authentic or for another platform", "Intel's TCB info is absent"},
-	attest.CheckQEIdentity:        {"quoting enclave is not vouched for by a current QE identity", "Intel's QE identity is absent"},
+	attest.CheckQEIdentity:        {"Intel's QE identity is out of date or not authentic", "Intel's QE identity is absent"},
+	attest.CheckQuotingEnclave:    {"quoting enclave is not one that Intel vouches for"},
+	attest.CheckSuppliedCerts:     {"a certificate that came with the evidence is not authentic"},
 	attest.CheckTDXModule:         {"TDX module is not one that Intel lists"},
 	attest.CheckTCBLevel:          {"firmware is revoked, or below every level that Intel lists"},
 	attest.CheckAK:                {"attestation key is not fit to sign quotes"},

@@ -137,8 +137,8 @@ func (f *policyInitFlags) trust(cmd *cobra.Command, platform attest.Platform) (*
 func reviewDraft(text []byte, seen *attest.Result) {
 	if seen != nil {
 		say("warning: this policy trusts what it saw; check the measurement against one that you built or were given by its publisher")
-		if !seen.Genuine && !seen.Simulated {
-			say("warning: the evidence was not shown to be genuine, so anyone could have written it")
+		if slices.ContainsFunc(seen.Checks, show.LeavesOriginOpen) {
+			say("warning: the evidence was not shown to be authentic, so anyone could have written it")
 		}
 	}
 	policy, err := policies.Parse("the policy", text)
@@ -153,7 +153,7 @@ func reviewDraft(text []byte, seen *attest.Result) {
 		// Evidence alone never meets conditions on the manifest.
 		failed := slices.DeleteFunc(policy.Appraise(seen, policies.Expect{}).Checks, func(c attest.Check) bool { return c.OK || c.Name == "manifest" })
 		for _, c := range failed {
-			say(show.Line(fmt.Sprintf("warning: as written, the policy does not accept this evidence: %s is %s", c.Name, c.Actual)))
+			say(show.Line(fmt.Sprintf("warning: as written, the policy does not accept this evidence (%s: %s)", c.Name, c.Actual)))
 		}
 	}
 }

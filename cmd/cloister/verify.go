@@ -82,6 +82,9 @@ func (f *verifyFlags) run(cmd *cobra.Command, args []string) error {
 		return err
 	}
 	verdict := policy.Appraise(result, policies.Expect{ReportData: f.reportData, HostData: f.hostData, Time: f.now()})
+	if cmd.Flags().Changed("at") {
+		verdict.Notes = append(verdict.Notes, "judged as of "+f.at.String()+": what expired since then is not counted")
+	}
 
 	switch out := cmd.OutOrStdout(); {
 	case f.json:

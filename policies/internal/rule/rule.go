@@ -9,7 +9,6 @@ import (
 
 	"cel.dev/cel-go/cel"
 	"cel.dev/cel-go/common/types"
-	"cel.dev/cel-go/ext"
 
 	"github.com/cloister/cloister/policies/internal/document"
 )
@@ -85,10 +84,9 @@ func Read(list document.Value, variables func() Variables) []Rule {
 		list.Faultf("has %d rules, and the limit is %d", len(items), maxRules)
 		return nil
 	}
-	options := []cel.EnvOption{
-		ext.Strings(), ext.Sets(), cel.ParserExpressionSizeLimit(maxLength),
-		cel.ASTValidators(cel.ValidateRegexLiterals()),
-	}
+	// No extensions: cost is counted after each call, and one call of replace
+	// can square the size of its input.
+	options := []cel.EnvOption{cel.ParserExpressionSizeLimit(maxLength), cel.ASTValidators(cel.ValidateRegexLiterals())}
 	for name, v := range variables() {
 		options = append(options, v.declaration(name))
 	}

@@ -98,8 +98,9 @@ func appraise(v policies.Verdict) appraisal {
 	switch t := a.Vector; {
 	case refused && !refusal.Undecided():
 	case refused, !v.Genuine:
-		// Simulated evidence gets no status that a relying party might tolerate.
-		a.Status = "none"
+		// Neither undecided nor simulated evidence gets a status or a claim that
+		// a relying party might tolerate.
+		a.Status, a.Vector = "none", vector{}
 	case max(t.Configuration, t.Executables, t.Hardware, t.RuntimeOpaque) >= contraindicated:
 	case max(t.Configuration, t.Executables, t.Hardware) >= unsafe:
 		a.Status = "warning"

@@ -42,7 +42,7 @@ func Verdict(w io.Writer, v policies.Verdict) error {
 	var hints []string
 	for _, c := range v.Checks {
 		if c.OK {
-			fmt.Fprintf(&b, "  ok    %-*s  %s\n", width, Line(c.Name), Line(c.Actual))
+			fmt.Fprintf(&b, "  ok    %-*s  %s\n", width, Line(c.Name), abridge(Line(c.Actual)))
 			continue
 		}
 		mark := "FAIL"
@@ -64,15 +64,27 @@ func Verdict(w io.Writer, v policies.Verdict) error {
 	return err
 }
 
+// abridge keeps a passed check to one line of a terminal.
+func abridge(text string) string {
+	const limit = 64
+	if runes := []rune(text); len(runes) > limit {
+		return string(runes[:limit-3]) + "..."
+	}
+	return text
+}
+
+// LeavesOriginOpen reports whether c could not say who signed the evidence.
+func LeavesOriginOpen(c attest.Check) bool {
+	return c.Undecided && (c.Name == attest.CheckSignature || c.Name == attest.CheckChain)
+}
+
 func genuineness(v policies.Verdict) string {
 	switch {
 	case v.Simulated:
 		return "no, simulated"
 	case v.Genuine:
 		return "yes"
-	case slices.ContainsFunc(v.Checks, func(c attest.Check) bool {
-		return c.Undecided && (c.Name == attest.CheckSignature || c.Name == attest.CheckChain)
-	}):
+	case slices.ContainsFunc(v.Checks, LeavesOriginOpen):
 		return "not shown"
 	}
 	return "no"

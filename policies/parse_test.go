@@ -50,6 +50,8 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 		"0x":                   regexp.MustCompile(`[0-9a-f]{32,}`).ReplaceAllString(text, "0x$0"),
 		"wrapped hex":          fixture(t, a1, a1[:48]+"\n        "+a1[48:]),
 		"hex with colons":      fixture(t, a1, "a1"+strings.Repeat(":a1", 47)),
+		"year first":           fixture(t, "2031-01-01", "2031/01/01"),
+		"blank description":    fixture(t, "Redaction of patient records", ""),
 		"leading zero":         fixture(t, "microcode: 84", "microcode: 084"),
 		"hex number":           fixture(t, "microcode: 84", "microcode: 0x54"),
 		"quoted version":       fixture(t, "version: 1\n", "version: \"1\"\n"),
@@ -75,7 +77,7 @@ func TestFaults(t *testing.T) {
 	a1, e1 := strings.Repeat("a1", 48), strings.Repeat("e1", 32)
 	for _, c := range [][3]string{
 		{"version: 1\n", "version: 2 #!\nnovelty: true\n", "reads version 1, not \"2\""},
-		{"expires: 2031-01-01", "expiers: 2031-01-01 #!", `unknown key "expiers"; did you mean "expires"?`},
+		{"expires: 2031-01-01", "expire: 2031-01-01 #!", `unknown key "expire"; did you mean "expires"?`},
 		{"expires: 2031-01-01", "colour: red #!", "the keys here are version, description"},
 		{"expires: 2031-01-01", "expires: 01/02/2031 #!", "want a date such as"},
 		{"expires: 2031-01-01", "expires: 0001-01-01 #!", "want a date such as"},
@@ -92,6 +94,9 @@ func TestFaults(t *testing.T) {
 		{"    vmpl: 0", "\tvmpl: 0 #!", "indented with a tab"},
 		{"    vmpl: 0", "\u00a0\u00a0  vmpl: 0 #!", "no-break spaces"},
 		{"    vmpl: 0", "    # harmless #!\u2028    vmpl: 3", "invisible character U+2028"},
+		{"vmpl: 0", "vmpl:\u00a00 #!", "no-break spaces"},
+		{"version: 1\n", "```yaml #!\nversion: 1\n", "Markdown fence"},
+		{"{bootloader: 10, tee: 1, snp: 23, microcode: 84}", "Any #!", "any is in lower case"},
 		{"vmpl: 0", "vmpl: 4 #!", "from 0 to 3"},
 		{"vmpl: 0", "vmpl: [] #!", "the list is empty"},
 		{"vmpl: 0", "<<: {vmpl: 3} #!", "write the keys out"},

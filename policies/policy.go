@@ -64,7 +64,9 @@ func Parse(name string, data []byte) (*Policy, error) {
 		// Another version's keys would only give misleading faults.
 		return nil, errors.New(version.Describe("this program reads version 1, not " + document.Quote(text) + "; correct the line or upgrade Cloister"))
 	}
-	f.Get("description").Text()
+	if v := f.Get("description"); !v.IsBlank() {
+		v.Text() // for people only, but it must be text
+	}
 	p := &Policy{
 		id:       fmt.Sprintf("sha256:%x", sha256.Sum256(data)),
 		expires:  f.Get("expires").Time(),

@@ -1,15 +1,18 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"crypto/x509"
 	"encoding/hex"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"strings"
 	"time"
+	"unicode/utf8"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
@@ -70,7 +73,7 @@ func (f *evidenceFlags) read(cmd *cobra.Command, path string) (*attest.Evidence,
 	}
 	evidence, err := attest.Parse(data)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", inputName(path), err)
+		return nil, withHint(fmt.Errorf("%s: %w", inputName(path), err), whyUnreadable(data))
 	}
 	for _, companion := range f.companions {
 		if err := attach(cmd, evidence, companion); err != nil {
@@ -78,6 +81,23 @@ func (f *evidenceFlags) read(cmd *cobra.Command, path string) (*attest.Evidence,
 		}
 	}
 	return evidence, nil
+}
+
+// whyUnreadable names the usual ways in which saving spoils evidence.
+func whyUnreadable(data []byte) string {
+	text := bytes.TrimSpace(bytes.TrimPrefix(data, []byte("\ufeff")))
+	switch {
+	case len(text) == 0:
+		return "it is empty"
+	case !utf8.Valid(text):
+	case bytes.Contains(text, []byte("\x1b[")), bytes.Contains(text, []byte("```")):
+		return "it holds a terminal's color codes or a Markdown fence; remove them"
+	case text[0] == '{' || bytes.HasPrefix(text, []byte("//")):
+		if err := json.Unmarshal(text, new(json.RawMessage)); err != nil {
+			return "it is not valid JSON: " + err.Error()
+		}
+	}
+	return "evidence may be binary, hex, base64, PEM or JSON, and must be whole and unedited"
 }
 
 func attach(cmd *cobra.Command, evidence *attest.Evidence, path string) error {

@@ -14,7 +14,6 @@ import (
 	"strings"
 
 	"go.yaml.in/yaml/v3"
-	"golang.org/x/text/encoding"
 	"golang.org/x/text/encoding/unicode"
 )
 
@@ -138,7 +137,7 @@ func placeholders(n *yaml.Node) (lines []string) {
 // decode returns data as UTF-8 with Unix line ends. A byte that is not UTF-8
 // becomes U+FFFD, which is harmless in a comment and a fault in a value.
 func (d *Document) decode(data []byte) string {
-	var enc encoding.Encoding = unicode.UTF8BOM
+	enc := unicode.UTF8BOM
 	switch {
 	case len(data) < 2:
 	case bytes.HasPrefix(data, []byte("\xff\xfe")), data[0] != 0 && data[1] == 0:
@@ -163,8 +162,8 @@ func (d *Document) decode(data []byte) string {
 			d.faultf(i+1, "holds the invisible character %U; remove it, or save the file as plain text", []rune(line[at:])[0])
 			return ""
 		}
-		if indent := line[:len(line)-len(strings.TrimLeft(line, " \t\u00a0"))]; lines[i] != "" && strings.Contains(indent, "\u00a0") {
-			d.faultf(i+1, "is indented with no-break spaces, as text copied from a web page often is; use ordinary spaces")
+		if noBreakSyntax.MatchString(lines[i]) {
+			d.faultf(i+1, "has no-break spaces, as text copied from a web page often does; use ordinary spaces")
 			return ""
 		}
 	}
@@ -176,14 +175,25 @@ func hidden(r rune) bool {
 }
 
 var (
-	yamlPlace = regexp.MustCompile(`^yaml: (?:line (\d+): )?`)
-	tabIndent = regexp.MustCompile(`(?m)^ *\t`)
+	// noBreakSyntax finds a no-break space where YAML needs an ordinary one.
+	noBreakSyntax = regexp.MustCompile(`^[ \t-]*(?:[\w.-]+: *)?\x{a0}`)
+	yamlPlace     = regexp.MustCompile(`^yaml: (?:line (\d+): )?`)
 )
 
+// syntaxSlips are common causes of errors that YAML itself explains badly.
+var syntaxSlips = [][2]string{
+	{"```", "is a Markdown fence; remove it"},
+	{"\t", "is indented with a tab, which YAML forbids; use spaces"},
+}
+
 func (d *Document) syntaxFault(text string, err error) {
-	if at := tabIndent.FindStringIndex(text); at != nil {
-		d.faultf(strings.Count(text[:at[0]], "\n")+1, "is indented with a tab, which YAML forbids; use spaces")
-		return
+	for i, line := range strings.Split(text, "\n") {
+		for _, slip := range syntaxSlips {
+			if strings.HasPrefix(strings.TrimLeft(line, " "), slip[0]) {
+				d.faultf(i+1, "%s", slip[1])
+				return
+			}
+		}
 	}
 	line, problem := 0, err.Error()
 	if m := yamlPlace.FindStringSubmatch(problem); m != nil {

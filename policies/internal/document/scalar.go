@@ -125,7 +125,7 @@ func (v Value) Time() time.Time {
 	if !ok {
 		return time.Time{}
 	}
-	for _, layout := range []string{time.DateOnly, time.RFC3339, "2006-01-02 15:04:05Z07:00"} {
+	for _, layout := range []string{time.DateOnly, "2006/01/02", time.RFC3339, "2006-01-02 15:04:05Z07:00"} {
 		// The zero time would read as "not set".
 		if t, err := time.Parse(layout, s); err == nil && t.Year() > 1 {
 			return t.UTC()

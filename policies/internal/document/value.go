@@ -35,6 +35,9 @@ func (v Value) IsList() bool { return v.node != nil && v.node.Kind == yaml.Seque
 // IsMap reports whether v has keys.
 func (v Value) IsMap() bool { return v.node != nil && v.node.Kind == yaml.MappingNode }
 
+// IsBlank reports whether v is a key with nothing after it.
+func (v Value) IsBlank() bool { return v.Present() && isNull(v.node) }
+
 // IsEmptyMap reports whether v is "{}".
 func (v Value) IsEmptyMap() bool { return v.IsMap() && len(v.node.Content) == 0 }
 
@@ -176,6 +179,9 @@ func (v Value) shape() string {
 		return `"key: value" lines`
 	case isNull(v.node):
 		return "nothing"
+	}
+	if strings.EqualFold(v.node.Value, "any") && !v.Is("any") {
+		return Quote(v.node.Value) + " (as a keyword, any is in lower case and has no quotes)"
 	}
 	return Quote(v.node.Value)
 }

@@ -205,6 +205,21 @@ func TestVerdictKeepsHiddenValues(t *testing.T) {
 	}
 }
 
+// Opening the value anew for each mention would hash 120 GB.
+func TestOneLargeValueMentionedOften(t *testing.T) {
+	v := judgeJob(t, mustParse(t, fixture(t)), func(j *Job, m *manifest.Manifest) {
+		large := j.Disclosure.Commit(strings.Repeat("a/", 2<<20) + "a.csv")
+		for i := range 10_000 {
+			m.Inputs = append(m.Inputs, manifest.Input{Name: large, Content: large})
+			m.Env = append(m.Env, manifest.Variable{Name: fmt.Sprintf("V%05d", i), Value: large})
+		}
+	})
+	wantVerdict(t, v, "manifest_env manifest_inputs manifest_rule", "V00000")
+	if size := len(fmt.Sprint(v.Checks)); size > 10_000 {
+		t.Errorf("the checks take %d bytes of a log", size)
+	}
+}
+
 func TestRules(t *testing.T) {
 	withhold := func(j *Job, m *manifest.Manifest) { delete(j.Disclosure, m.Env[0].Value) }
 	keep := func(*Job, *manifest.Manifest) {}

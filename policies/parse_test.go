@@ -145,6 +145,11 @@ func TestFaults(t *testing.T) {
 		{"{min: 512M, max: 2G}", "{min: 2G, max: 512M} #!", "min is above max"},
 		{"{min: 512M, max: 2G}", "99999999999T #!", "want a whole size"},
 		{"{min: 10m}", "600 #!", "want a time such as"},
+		{"    like: the monthly run", "    like: the monthly run\n    at: 2030-01-01 #!", `applies only to a test with "evidence"`},
+		{"tests:", "tests:\n  - {refuse: x, job: {}} #!", `"because" is missing`},
+		{"tests:", "tests:\n  - {accept: x} #!", `give either "job" or "evidence"`},
+		{"tests:", "tests:\n  - {job: {}} #!", "start each test with"},
+		{"refuse: a shell", "refuse: the monthly run #!", "another test is called"},
 		{"like: the monthly run", "like: the weekly run #!", "no earlier test"},
 		{"because: manifest_command", "because: manifest_comand #!", `did you mean "manifest_command"?`},
 	} {

@@ -47,6 +47,14 @@ func TestReviewScript(t *testing.T) {
 	testscript.Run(t, params)
 }
 
+// TestPolicyInitThenRun needs the guest bundle and a VM.
+func TestPolicyInitThenRun(t *testing.T) {
+	if testing.Short() {
+		t.Skip("boots VMs")
+	}
+	testscript.Run(t, scriptParams(t, "testdata/review/vm"))
+}
+
 // generatedEvidence signs for a guest whose measurement is aa..., whose RTMRs
 // are 10..., 11... and 12..., whose host data is dd... and whose nonce is c0ffee.
 func generatedEvidence(t *testing.T, simulator string) map[string][]byte {

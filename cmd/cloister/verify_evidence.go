@@ -57,10 +57,9 @@ func (f *evidenceFlags) add(flags *pflag.FlagSet) {
 	flags.StringVar(&f.pcs, "pcs-url", collateral.IntelPCS, "Intel's provisioning certification service, or a mirror's `URL`")
 }
 
-// now is fixed at its first use, so that every check and the result agree on it.
 func (f *evidenceFlags) now() time.Time {
 	if f.at.IsZero() {
-		f.at.Time = time.Now()
+		return time.Now()
 	}
 	return f.at.Time
 }
@@ -136,10 +135,7 @@ func (f *evidenceFlags) verify(ctx context.Context, evidence *attest.Evidence, p
 		}
 	}
 	verifier := policy.Verifier(roots)
-	verifier.Source = f.source
-	if !f.at.IsZero() {
-		verifier.Now = f.now
-	}
+	verifier.Source, verifier.Now = f.source, f.now
 	return verifier.Verify(ctx, evidence)
 }
 

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"unicode/utf8"
 
 	"go.yaml.in/yaml/v3"
 )
@@ -189,7 +190,7 @@ func (v Value) shape() string {
 // Quote shortens s and makes it safe to print.
 func Quote(s string) string {
 	const limit = 100
-	if runes := []rune(s); len(runes) > limit {
+	if runes := []rune(s[:min(len(s), (limit+1)*utf8.UTFMax)]); len(runes) > limit {
 		return strconv.Quote(string(runes[:limit])) + "..."
 	}
 	return strconv.Quote(s)

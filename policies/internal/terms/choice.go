@@ -179,10 +179,10 @@ func (f Finding) unless(noun string, problems []string) Finding {
 	return f
 }
 
-func environment(m *manifest.Manifest, d manifest.Disclosure) []setting {
+func environment(m *manifest.Manifest, d disclosed) []setting {
 	var settings []setting
 	for _, v := range m.Env {
-		value, ok := d.Open(v.Value)
+		value, ok := d.open(v.Value)
 		settings = append(settings, setting{v.Name, value, !ok})
 	}
 	return settings

@@ -15,7 +15,8 @@ import (
 // except that the inputs named in data may have any content. It also returns the
 // job as a test spells it. A value is one line, or a block that starts with a
 // newline. A key at its default is left out.
-func Draft(m *manifest.Manifest, d manifest.Disclosure, data []string) (conditions map[string]string, example string, err error) {
+func Draft(m *manifest.Manifest, disclosure manifest.Disclosure, data []string) (conditions map[string]string, example string, err error) {
+	d := disclose(disclosure)
 	c := map[string]string{
 		"image":   m.Image.RootHash.String(),
 		"command": flow(m.Command),
@@ -66,11 +67,11 @@ func Draft(m *manifest.Manifest, d manifest.Disclosure, data []string) (conditio
 	return c, example, nil
 }
 
-func draftInputs(inputs []manifest.Input, d manifest.Disclosure, data []string) (conditions, example string, err error) {
+func draftInputs(inputs []manifest.Input, d disclosed, data []string) (conditions, example string, err error) {
 	var names []string
 	for i, in := range inputs {
-		name, named := d.Open(in.Name)
-		digest, opened := d.Open(in.Content)
+		name, named := d.input(in.Name)
+		digest, opened := d.input(in.Content)
 		if !named || !opened {
 			return "", "", fmt.Errorf("input number %d is withheld", i+1)
 		}

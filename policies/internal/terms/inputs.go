@@ -139,20 +139,22 @@ func (in inputs) find(name string) *input {
 	return nil
 }
 
-func (in inputs) judge(given []manifest.Input, d manifest.Disclosure) Finding {
+func (in inputs) judge(given []manifest.Input, d disclosed) Finding {
 	if in.anything {
 		return Finding{Name: "inputs", OK: true, Expected: "any", Actual: fmt.Sprint(len(given), " given")}
 	}
 	var names, problems []string
 	count, used := map[string]int{}, map[string]bool{}
 	for i, g := range given {
-		name, ok := d.Open(g.Name)
+		name, ok := d.input(g.Name)
 		if !ok {
 			problems = append(problems, fmt.Sprintf("number %d has its name withheld", i+1))
 			continue
 		}
+		if count[name]++; count[name] > 1 {
+			continue // refused below
+		}
 		names = append(names, name)
-		count[name]++
 		c := in.find(name)
 		if c == nil || !isInputName(name) {
 			problems = append(problems, document.Quote(name)+" is not in the policy")
@@ -164,7 +166,7 @@ func (in inputs) judge(given []manifest.Input, d manifest.Disclosure) Finding {
 		}
 	}
 	for _, name := range names {
-		if isInputName(name) && overlaps(name, count) {
+		if overlaps(name, count) {
 			problems = append(problems, document.Quote(name)+" repeats another input, or lies inside one")
 		}
 	}
@@ -188,9 +190,9 @@ func overlaps(name string, count map[string]int) bool {
 	return count[name] > 1
 }
 
-func (c *input) judge(given manifest.Input, d manifest.Disclosure) (problem string) {
+func (c *input) judge(given manifest.Input, d disclosed) (problem string) {
 	pinned := len(c.digests) > 0
-	content, opened := d.Open(given.Content)
+	content, opened := d.input(given.Content)
 	switch {
 	case given.Executable && !c.executable:
 		return "is executable, which the policy does not allow"

@@ -57,7 +57,7 @@ func Read(v document.Value) *Terms {
 	if t.terminal && !t.interactive {
 		f.Get("terminal").Faultf(`a terminal is interactive; add "interactive: true" or remove this line`)
 	}
-	t.rules = rule.Read(f.Get("rules"), func() rule.Variables { return variables(new(manifest.Manifest), nil) })
+	t.rules = rule.Read(f.Get("rules"), func() rule.Variables { return variables(new(manifest.Manifest), disclose(nil)) })
 	return t
 }
 
@@ -73,7 +73,8 @@ type Finding struct {
 
 // Judge applies every condition. No finding holds the value of an environment
 // variable or the digest of a data input, because findings are logged.
-func (t *Terms) Judge(m *manifest.Manifest, d manifest.Disclosure) []Finding {
+func (t *Terms) Judge(m *manifest.Manifest, disclosure manifest.Disclosure) []Finding {
+	d := disclose(disclosure)
 	findings := []Finding{
 		t.image.judge("image", m.Image.RootHash.String()),
 		t.command.judge(m.Command),

@@ -9,7 +9,7 @@ import (
 
 // variables shows a manifest to rules. A collection with one withheld member is
 // unknown as a whole, so that leaving something out never helps a rule to pass.
-func variables(m *manifest.Manifest, d manifest.Disclosure) rule.Variables {
+func variables(m *manifest.Manifest, d disclosed) rule.Variables {
 	var envErr, nameErr, digestErr error
 	var envNames, inputNames []string
 	env, digests, secrets := map[string]string{}, map[string]string{}, map[string]string{}
@@ -20,11 +20,11 @@ func variables(m *manifest.Manifest, d manifest.Disclosure) rule.Variables {
 		}
 	}
 	for _, in := range m.Inputs {
-		name, ok := d.Open(in.Name)
+		name, ok := d.input(in.Name)
 		if !ok {
 			nameErr = fmt.Errorf("a withheld input name is %w", rule.ErrUnknown)
 		}
-		digest, opened := d.Open(in.Content)
+		digest, opened := d.input(in.Content)
 		if _, repeated := digests[name]; !ok || !opened || repeated {
 			digestErr = fmt.Errorf("the digest of a withheld or repeated input is %w", rule.ErrUnknown)
 		}

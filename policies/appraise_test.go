@@ -2,6 +2,7 @@ package policies
 
 import (
 	"errors"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -288,12 +289,15 @@ func BenchmarkAppraise(b *testing.B) {
 			launch(b, r, want.Job)
 		}
 	})
-	b.Run("policy", func(b *testing.B) {
-		p := mustParse(b, fixture(b))
-		for b.Loop() {
-			if err := p.Appraise(r, want).Err(); err != nil {
-				b.Fatal(err)
+	withoutRules := regexp.MustCompile(`(?m)^ +rules:\n.*\n.*\n`).ReplaceAllString(fixture(b), "")
+	for _, c := range [][2]string{{"conditions", withoutRules}, {"conditions and rules", fixture(b)}} {
+		b.Run(c[0], func(b *testing.B) {
+			p := mustParse(b, c[1])
+			for b.Loop() {
+				if err := p.Appraise(r, want).Err(); err != nil {
+					b.Fatal(err)
+				}
 			}
-		}
-	})
+		})
+	}
 }

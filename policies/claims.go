@@ -3,6 +3,7 @@ package policies
 import (
 	"fmt"
 	"reflect"
+	"slices"
 	"strings"
 
 	"github.com/cloister/cloister/attest"
@@ -12,16 +13,19 @@ import (
 // claimVariables shows a platform's claims to rules, under the names that they
 // have in JSON.
 func claimVariables(platform attest.Platform, c attest.Claims) rule.Variables {
-	all := rule.Variables{}
-	addVariables(all, "claims", reflect.ValueOf(c), nil)
-	for name := range all {
-		for _, other := range []attest.Platform{attest.SNP, attest.TDX, attest.TPM} {
-			if other != platform && strings.HasPrefix(name, "claims."+string(other)+".") {
-				delete(all, name)
-			}
+	all, v := rule.Variables{}, reflect.ValueOf(c)
+	for i := range v.NumField() {
+		key := jsonKey(v.Type().Field(i))
+		if section := attest.Platform(key); section == platform || !slices.Contains(platforms, section) {
+			addVariables(all, "claims."+key, v.Field(i), nil)
 		}
 	}
 	return all
+}
+
+func jsonKey(field reflect.StructField) string {
+	key, _, _ := strings.Cut(field.Tag.Get("json"), ",")
+	return key
 }
 
 // addVariables adds v, or each of its fields. unknown is set within a part that
@@ -34,7 +38,7 @@ func addVariables(all rule.Variables, name string, v reflect.Value, unknown erro
 		addVariables(all, name, v.Elem(), unknown)
 	case v.Kind() == reflect.Struct:
 		for i := range v.NumField() {
-			if key, _, _ := strings.Cut(v.Type().Field(i).Tag.Get("json"), ","); key != "" && key != "-" {
+			if key := jsonKey(v.Type().Field(i)); key != "" && key != "-" {
 				addVariables(all, name+"."+key, v.Field(i), unknown)
 			}
 		}

@@ -1,6 +1,48 @@
 # The same flags give the same agent, and so the same measurement, in any folder.
 GO_BUILD = CGO_ENABLED=0 go build -trimpath -buildvcs=false -ldflags='-s -w'
+LINT_VERSION = 2.12.2
 
-.PHONY: build
+# Debian and Ubuntu packages.
+RUN_PACKAGES = ca-certificates qemu-system-x86
+TEST_PACKAGES = $(RUN_PACKAGES) cpio cryptsetup-bin erofs-utils libc-bin python3 skopeo xz-utils
+
+# Debian keeps veritysetup and ldconfig off an ordinary user's PATH.
+export PATH := $(PATH):/usr/sbin:/sbin
+
+.PHONY: build demo test test-integration bench lint clean
+
 build:
 	$(GO_BUILD) -o bin/ ./cmd/...
+
+demo: build
+	@test/install.sh $(RUN_PACKAGES)
+	@umask 077 && head -c 32 /dev/urandom >bin/salt.txt
+	bin/cloister run --simulate --in docs/demo/patients.csv --in docs/demo/redact.py \
+		--secret salt=@bin/salt.txt --out result -- python3 redact.py
+	cat result/redacted.csv
+
+# The VMs get the cores to themselves. Go cannot tell when their programs changed.
+test:
+	@test/install.sh $(TEST_PACKAGES)
+	go test $$(go list ./... | grep -v '/cloister/test$$')
+	go test -count=1 -timeout 30m ./test
+
+# Suites that need a program from outside this system's Debian.
+test-integration:
+	@test/install.sh $(TEST_PACKAGES)
+	go test -count=1 -timeout 30m -tags integration -run '^TestIntegration' ./test
+
+bench:
+	@test/install.sh $(RUN_PACKAGES)
+	go test -run '^$$' -bench ColdRun -benchtime 15x -timeout 30m ./test
+	go test -run '^$$' -bench Gigabyte -benchtime 1x -timeout 30m ./test
+
+LINT = $(or $(shell command -v golangci-lint),bin/golangci-lint)
+lint: $(LINT)
+	$(LINT) run ./...
+
+bin/golangci-lint:
+	GOBIN='$(CURDIR)/bin' go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(LINT_VERSION)
+
+clean:
+	rm -rf bin result

@@ -92,6 +92,7 @@ func lockKernel() error {
 		{"kernel/panic_on_oops", "1"},
 		{"user/max_user_namespaces", "0"},
 		{"fs/protected_hardlinks", "1"},
+		{"vm/overcommit_memory", "1"}, // the cgroup alone decides, so a workload that needs too much always ends alike
 	} {
 		// A kernel built without the feature has no such file.
 		if err := sys.Set("/proc/sys/"+s[0], s[1]); err != nil && !errors.Is(err, fs.ErrNotExist) {

@@ -60,10 +60,15 @@ func (p *plan) launch(ctx context.Context) (host.VM, error) {
 	return nil, err
 }
 
-// diagnose says why the connection to a guest ended, once its VM is gone.
+// diagnose looks for the cause of err on this side, once the VM is gone.
 func (p *plan) diagnose(ctx context.Context, err error) error {
 	if err != nil && ctx.Err() != nil {
 		return context.Cause(ctx)
+	}
+	if _, refused := errors.AsType[*RefusedError](err); refused {
+		if damage := p.bundle.Check(); damage != nil {
+			return fmt.Errorf("%w\n%w", err, damage)
+		}
 	}
 	if !errors.Is(err, errGuestGone) {
 		return err

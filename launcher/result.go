@@ -30,9 +30,11 @@ var exitStatuses = map[Outcome]int{
 	Refused: 123, TimedOut: 124, Failed: 125, CannotExecute: 126, NotFound: 127, Canceled: 130, OutOfMemory: 137,
 }
 
+// ResultVersion is the version of a Result's JSON. Fields may be added within it.
+const ResultVersion = 1
+
 // A Result describes a run. Its JSON is what "cloister run --report" writes.
 type Result struct {
-	// Version is that of the JSON form.
 	Version int     `json:"version"`
 	Outcome Outcome `json:"outcome"`
 	// ExitStatus is the workload's own, 128 plus the signal that killed it, or
@@ -105,7 +107,7 @@ func asRefusal(err error, nothingSent bool) error {
 }
 
 func newResult(job Job) *Result {
-	return &Result{Version: 1, Platform: job.Platform, Simulated: job.Platform.Simulated()}
+	return &Result{Version: ResultVersion, Platform: job.Platform, Simulated: job.Platform.Simulated()}
 }
 
 func (r *Result) describe(p *plan) {

@@ -61,9 +61,8 @@ func (f *jobFlags) job(command []string) (launcher.Job, error) {
 	if f.limits.CPUs == 0 || f.limits.PIDs == 0 {
 		return job, errors.New("--cpus and --pids must be above zero")
 	}
-	// An unset shell variable must not silently select the default image.
-	if f.cmd.Flags().Changed("image") && f.image == "" {
-		return job, errors.New("--image is empty")
+	if err := f.refuseEmpty("image"); err != nil {
+		return job, err
 	}
 	if job.SkipEntrypoint = f.cmd.Flags().Changed("entrypoint"); f.entrypoint != "" {
 		job.Command = append([]string{f.entrypoint}, command...)
@@ -75,6 +74,16 @@ func (f *jobFlags) job(command []string) (launcher.Job, error) {
 		job.Terminal = console.Terminal()
 	}
 	return job, f.readLists(&job)
+}
+
+// refuseEmpty keeps a shell variable that is unset from selecting a default.
+func (f *jobFlags) refuseEmpty(names ...string) error {
+	for _, name := range names {
+		if flag := f.cmd.Flags().Lookup(name); flag.Changed && flag.Value.String() == "" {
+			return fmt.Errorf("--%s is empty", name)
+		}
+	}
+	return nil
 }
 
 func (f *jobFlags) readLists(job *launcher.Job) error {

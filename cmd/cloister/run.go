@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -45,35 +46,49 @@ The exit status is the workload's, or: 123 attestation or release refused, 124 t
 }
 
 func (f *runFlags) run(cmd *cobra.Command, command []string) error {
-	// An unset shell variable must not silently select the default policy.
-	for _, name := range []string{"policy", "out", "report", "simulate-fault"} {
-		if flag := cmd.Flags().Lookup(name); flag.Changed && flag.Value.String() == "" {
-			return fmt.Errorf("--%s is empty", name)
-		}
-	}
-	job, err := f.job(command)
-	if err != nil {
-		return err
-	}
-	if len(command) == 0 && f.image == "" && f.entrypoint == "" && !f.interactive {
-		return withHint(errors.New("no command was given"), "cloister run --simulate -- python3 --version")
-	}
-	if f.policy != "" {
-		if job.Policy, err = policies.Load(f.policy); err != nil {
-			return err
-		}
-	}
 	if err := checkReport(f.report); err != nil {
 		return err
 	}
+	var result *launcher.Result
+	job, err := f.runJob(command)
+	if err == nil {
+		result, err = f.attend(cmd.Context(), job)
+	} else {
+		result = &launcher.Result{
+			Version: launcher.ResultVersion, Outcome: launcher.Failed, ExitStatus: statusFailed, Detail: err.Error(),
+			Platform: job.Platform, Simulated: job.Platform.Simulated(),
+		}
+	}
+	exit := &exitError{result.ExitStatus, explanation(result, err)}
+	if err := writeReport(f.report, result); err != nil {
+		return errors.Join(exit.err, err)
+	}
+	return exit
+}
 
+func (f *runFlags) runJob(command []string) (launcher.Job, error) {
+	job, err := f.job(command)
+	if err := errors.Join(err, f.refuseEmpty("policy", "out", "report", "simulate-fault")); err != nil {
+		return job, err
+	}
+	if len(command) == 0 && f.image == "" && f.entrypoint == "" && !f.interactive {
+		return job, withHint(errors.New("no command was given"), "cloister run --simulate -- python3 --version")
+	}
+	job.OutDir, job.Fault = f.out, host.Fault(f.fault)
+	if f.policy != "" {
+		job.Policy, err = policies.Load(f.policy)
+	}
+	return job, err
+}
+
+// attend runs job with this process's streams, terminal and signals.
+func (f *runFlags) attend(ctx context.Context, job launcher.Job) (*launcher.Result, error) {
 	var keyboard console.Keyboard
 	defer keyboard.Restore()
-	ctx, signals := console.CatchSignals(cmd.Context(), func(i console.Interrupt) {
+	ctx, signals := console.CatchSignals(ctx, func(i console.Interrupt) {
 		keyboard.Restore()
 		os.Exit(i.ExitStatus())
 	})
-	job.OutDir, job.Fault = f.out, host.Fault(f.fault)
 	job.Stdout, job.Stderr, job.Signals = os.Stdout, os.Stderr, signals.Workload
 	job.Started = func(r launcher.Result) {
 		signals.Forward()
@@ -94,11 +109,7 @@ func (f *runFlags) run(cmd *cobra.Command, command []string) error {
 	if interrupt, ok := errors.AsType[console.Interrupt](err); ok {
 		result.ExitStatus = interrupt.ExitStatus()
 	}
-	exit := &exitError{result.ExitStatus, explanation(result, err)}
-	if err := writeReport(f.report, result); err != nil {
-		return errors.Join(exit.err, err)
-	}
-	return exit
+	return result, err
 }
 
 // explanation is what a person should hear of a run's end, if anything.

@@ -1,0 +1,79 @@
+package test
+
+import (
+	"cmp"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/rogpeppe/go-internal/testscript"
+)
+
+// platformFlags select what the suite runs on. With CLOISTER_TEST_FLAGS the same
+// scripts test another platform, kernel or VMM.
+func platformFlags() []string {
+	return strings.Fields(cmp.Or(os.Getenv("CLOISTER_TEST_FLAGS"), "--simulate"))
+}
+
+// runCommand is "cloister run" on the platform under test.
+func runCommand(tb testing.TB, args ...string) *exec.Cmd {
+	cmd := exec.CommandContext(tb.Context(), filepath.Join(binDir, "cloister"), slices.Concat([]string{"run"}, platformFlags(), args)...)
+	cmd.Env = append(os.Environ(), "CLOISTER_HOME="+sharedHome(tb))
+	return cmd
+}
+
+var firstRun struct {
+	sync.Once
+	output []byte
+	err    error
+}
+
+// needVM makes one run before any test's, which builds the bundle and settles the
+// accelerator.
+func needVM(tb testing.TB) {
+	tb.Helper()
+	if testing.Short() {
+		tb.Skip("boots a VM")
+	}
+	firstRun.Do(func() { firstRun.output, firstRun.err = runCommand(tb, "true").CombinedOutput() })
+	if firstRun.err != nil {
+		tb.Fatalf("the first run failed: %v\n%s", firstRun.err, firstRun.output)
+	}
+}
+
+func check(tb testing.TB, err error) {
+	tb.Helper()
+	if err != nil {
+		tb.Fatal(err)
+	}
+}
+
+// TestVM runs the scripts that boot guests. In them "job N ARGS..." is "cloister
+// run ARGS..." on the platform under test, which must exit with status N.
+func TestVM(t *testing.T) {
+	needVM(t)
+	t.Parallel()
+	repo, err := filepath.Abs("..")
+	check(t, err)
+	params := scriptParams(t, "testdata/vm")
+	setup := params.Setup
+	params.Setup = func(env *testscript.Env) error {
+		env.Setenv("REPO", repo)
+		// A script that builds a bundle of its own needs the way to Debian's mirror.
+		for _, name := range []string{"CLOISTER_DEBIAN_MIRROR", "HTTPS_PROXY", "https_proxy", "SSL_CERT_FILE"} {
+			env.Setenv(name, os.Getenv(name))
+		}
+		return setup(env)
+	}
+	params.Cmds["job"] = func(ts *testscript.TestScript, neg bool, args []string) {
+		if len(args) < 2 {
+			ts.Fatalf("usage: job N args...")
+		}
+		cmdStatus(ts, neg, slices.Concat(args[:1], []string{"cloister", "run"}, platformFlags(), args[1:]))
+	}
+	testscript.Run(t, params)
+}

@@ -10,6 +10,8 @@ import (
 	"github.com/hashicorp/yamux"
 
 	"github.com/cloister/cloister/guest/wire"
+	"github.com/cloister/cloister/launcher/host/internal/doctor"
+	"github.com/cloister/cloister/launcher/host/internal/vmm"
 	"github.com/cloister/cloister/launcher/host/qemu"
 )
 
@@ -33,16 +35,26 @@ type Local struct {
 // Check reports why spec cannot be launched here, as far as its platform, fault
 // and sizes tell. It is quick, so callers can ask before they prepare any file.
 func (l *Local) Check(spec Spec) error {
+	if err := doctor.Require(spec.Platform); err != nil {
+		return err
+	}
 	if _, ok := simulated[spec.Platform]; !ok {
 		return fmt.Errorf("platform %q cannot be launched by this version, which has sim-snp and sim-tdx", spec.Platform)
 	}
-	if l.Accel != "" && l.Accel != qemu.KVM && l.Accel != qemu.TCG {
+	if l.Accel != "" && l.Accel != vmm.KVM && l.Accel != vmm.TCG {
 		return fmt.Errorf("unknown accelerator %q: use kvm or tcg", l.Accel)
 	}
 	if err := spec.Fault.check(); err != nil {
 		return err
 	}
-	return qemu.Check(spec.Memory)
+	return qemu.VMM{}.Check(spec.config(l.Accel))
+}
+
+func (s Spec) config(accel string) vmm.Config {
+	return vmm.Config{
+		Platform: s.Platform, Manifest: s.Manifest, Accel: accel, CPUs: s.CPUs, Memory: s.Memory,
+		Firmware: s.Firmware, Kernel: s.Kernel, Initrd: s.Initrd, RootDisk: s.RootDisk, Cmdline: s.Cmdline,
+	}
 }
 
 // Launch implements Runner.
@@ -69,16 +81,16 @@ func (l *Local) bootFastest(ctx context.Context, spec Spec) (*localVM, error) {
 	if l.Accel != "" {
 		return boot(ctx, spec, l.Accel, bootLimit)
 	}
-	if !qemu.KVMOpens() {
-		return boot(ctx, spec, qemu.TCG, bootLimit)
+	if vmm.MayOpen("/dev/kvm") != nil {
+		return boot(ctx, spec, vmm.TCG, bootLimit)
 	}
 	memo := newAccelMemo(l.CacheDir)
 	if accel := memo.recall(); accel != "" {
 		return boot(ctx, spec, accel, bootLimit)
 	}
-	vm, err := boot(ctx, spec, qemu.KVM, probeLimit)
+	vm, err := boot(ctx, spec, vmm.KVM, probeLimit)
 	if err != nil && ctx.Err() == nil {
-		vm, err = boot(ctx, spec, qemu.TCG, bootLimit)
+		vm, err = boot(ctx, spec, vmm.TCG, bootLimit)
 	}
 	// If both fail, KVM is not to blame.
 	if err == nil {
@@ -88,7 +100,7 @@ func (l *Local) bootFastest(ctx context.Context, spec Spec) (*localVM, error) {
 }
 
 type localVM struct {
-	process *qemu.Process
+	machine vmm.Machine
 	mux     *yamux.Session
 	accel   string
 }
@@ -96,33 +108,33 @@ type localVM struct {
 func boot(ctx context.Context, spec Spec, accel string, limit time.Duration) (*localVM, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("the guest did not boot under %s within %v", accel, limit))
 	defer cancel()
-	process, err := qemu.Start(qemu.Config{
-		Accel: accel, CPUs: spec.CPUs, Memory: spec.Memory, Cmdline: spec.Cmdline,
-		Firmware: spec.Firmware, Kernel: spec.Kernel, Initrd: spec.Initrd, RootDisk: spec.RootDisk,
-	})
+	machine, err := qemu.VMM{}.Start(ctx, spec.config(accel))
 	if err != nil {
 		return nil, err
 	}
-	stop := context.AfterFunc(ctx, process.Kill)
-	mux, err := openLink(process)
+	stop := context.AfterFunc(ctx, machine.Kill)
+	mux, err := openLink(machine)
 	if !stop() {
 		err = context.Cause(ctx)
 	}
 	if err != nil {
-		process.Kill()
+		machine.Kill()
 		return nil, err
 	}
-	return &localVM{process: process, mux: mux, accel: accel}, nil
+	return &localVM{machine: machine, mux: mux, accel: accel}, nil
 }
 
-func openLink(process *qemu.Process) (*yamux.Session, error) {
+func openLink(machine vmm.Machine) (*yamux.Session, error) {
 	var ready wire.Ready
-	err := wire.NewConn(process.Link).Receive(&ready)
+	link, err := machine.Link()
+	if err == nil {
+		err = wire.NewConn(link).Receive(&ready)
+	}
 	if failure, ok := errors.AsType[*wire.Failure](err); ok {
 		return nil, fmt.Errorf("the guest's agent could not start: %.500s", failure.Message)
 	}
 	if err != nil {
-		if err := process.Failure(); err != nil {
+		if err := machine.Failure(); err != nil {
 			return nil, err
 		}
 		return nil, ErrDiedBooting
@@ -130,7 +142,7 @@ func openLink(process *qemu.Process) (*yamux.Session, error) {
 	if ready.Version != wire.Version {
 		return nil, fmt.Errorf("the guest's agent speaks version %d and this program version %d: install both from one release", ready.Version, wire.Version)
 	}
-	return wire.Multiplex(process.Link, true)
+	return wire.Multiplex(link, true)
 }
 
 // ErrDiedBooting means that the VMM worked, and the guest stopped before its
@@ -142,6 +154,6 @@ func (v *localVM) Dial() (net.Conn, error) { return v.mux.Open() }
 func (v *localVM) Accel() string { return v.accel }
 
 func (v *localVM) Destroy() {
-	v.process.Kill()
+	v.machine.Kill()
 	_ = v.mux.Close()
 }

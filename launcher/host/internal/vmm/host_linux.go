@@ -1,17 +1,16 @@
-package qemu
+package vmm
 
 import (
 	"fmt"
-	"io"
 	"net"
 	"os"
-	"regexp"
 	"syscall"
 
 	"golang.org/x/sys/unix"
 )
 
-func checkHost(memory int64) error {
+// CheckHost reports why this machine cannot hold a guest with that much memory.
+func CheckHost(memory int64) error {
 	var info unix.Sysinfo_t
 	if err := unix.Sysinfo(&info); err != nil {
 		return err
@@ -22,26 +21,11 @@ func checkHost(memory int64) error {
 	return nil
 }
 
-// KVMOpens reports whether this user may use KVM, which does not say that it works.
-func KVMOpens() bool { return unix.Access("/dev/kvm", unix.R_OK|unix.W_OK) == nil }
+// MayOpen reports why this user may not read and write a device, without opening it.
+func MayOpen(device string) error { return unix.Access(device, unix.R_OK|unix.W_OK) }
 
-// HostIdentity describes what decides whether KVM works: kernel, processor and QEMU.
-func HostIdentity() string {
-	kernel, _ := os.ReadFile("/proc/version")
-	identity := string(kernel)
-	if f, err := os.Open("/proc/cpuinfo"); err == nil {
-		first, _ := io.ReadAll(io.LimitReader(f, 4096))
-		_ = f.Close()
-		identity += string(regexp.MustCompile(`(?m)^flags.*`).Find(first))
-	}
-	path, _ := find()
-	if info, err := os.Stat(path); err == nil {
-		identity += fmt.Sprint(path, info.Size(), info.ModTime().Unix())
-	}
-	return identity
-}
-
-func socketPair() (net.Conn, *os.File, error) {
+// SocketPair returns a connection, and its other end for a child to inherit.
+func SocketPair() (net.Conn, *os.File, error) {
 	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return nil, nil, err
@@ -56,7 +40,7 @@ func socketPair() (net.Conn, *os.File, error) {
 	return conn, theirs, nil
 }
 
-// childAttributes gives QEMU its own session, so that Ctrl-C reaches the
+// childAttributes gives a child its own session, so that Ctrl-C reaches the
 // workload by way of its owner and does not end the VM under it.
 func childAttributes() *syscall.SysProcAttr {
 	return &syscall.SysProcAttr{Setsid: true, Pdeathsig: syscall.SIGKILL}

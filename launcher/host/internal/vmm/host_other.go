@@ -1,0 +1,23 @@
+//go:build !linux
+
+package vmm
+
+import (
+	"errors"
+	"net"
+	"os"
+	"syscall"
+)
+
+var errNotLinux = errors.New("VMs can be launched only on Linux")
+
+// CheckHost always fails.
+func CheckHost(int64) error { return errNotLinux }
+
+// MayOpen always fails.
+func MayOpen(string) error { return errNotLinux }
+
+// SocketPair always fails.
+func SocketPair() (net.Conn, *os.File, error) { return nil, nil, errNotLinux }
+
+func childAttributes() *syscall.SysProcAttr { return nil }

@@ -1,0 +1,76 @@
+package vmm
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"os/exec"
+	"runtime"
+	"strings"
+	"time"
+)
+
+// A Process is a child that cannot outlive this process, however that ends.
+type Process struct {
+	name   string
+	cmd    *exec.Cmd
+	stderr head
+	done   chan struct{} // closed once cmd is reaped
+}
+
+// Spawn starts cmd, which messages call name. It sets cmd's environment,
+// standard error and process attributes.
+func Spawn(name string, cmd *exec.Cmd) (*Process, error) {
+	p := &Process{name: name, cmd: cmd, done: make(chan struct{})}
+	// The owner's environment may hold secrets, and a guest may break into its VMM.
+	cmd.Env = []string{"PATH=" + os.Getenv("PATH")}
+	cmd.Stderr = &p.stderr
+	cmd.SysProcAttr = childAttributes()
+	cmd.WaitDelay = time.Second
+
+	started := make(chan error)
+	go func() {
+		// The parent-death signal is sent when the thread that forked ends.
+		runtime.LockOSThread()
+		err := cmd.Start()
+		started <- err
+		if err == nil {
+			_ = cmd.Wait()
+			close(p.done)
+		}
+	}()
+	if err := <-started; err != nil {
+		return nil, fmt.Errorf("start %s: %w", name, err)
+	}
+	return p, nil
+}
+
+// Done is closed when the process is gone.
+func (p *Process) Done() <-chan struct{} { return p.done }
+
+// Kill returns when the process is gone.
+func (p *Process) Kill() {
+	_ = p.cmd.Process.Kill()
+	<-p.done
+}
+
+// Failure waits a moment for the process to end, and reports why if it failed.
+func (p *Process) Failure() error {
+	select {
+	case <-p.done:
+	case <-time.After(2 * time.Second):
+		return nil
+	}
+	if p.cmd.ProcessState.Success() {
+		return nil
+	}
+	return fmt.Errorf("%s failed (%v): %s", p.name, p.cmd.ProcessState, cmp.Or(strings.TrimSpace(string(p.stderr)), "it gave no reason"))
+}
+
+// head keeps the start of what is written to it. A guest can make its VMM log without end.
+type head []byte
+
+func (h *head) Write(p []byte) (int, error) {
+	*h = append(*h, p[:min(len(p), 2048-len(*h))]...)
+	return len(p), nil
+}

@@ -1,0 +1,51 @@
+// Package vmm is what a runner asks of a virtual machine monitor, and the
+// supervision of a child process, which all monitors share.
+package vmm
+
+import (
+	"context"
+	"net"
+
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/manifest"
+)
+
+// The accelerators.
+const (
+	KVM = "kvm"
+	TCG = "tcg"
+)
+
+// A Config describes a VM.
+type Config struct {
+	Platform attest.Platform
+	// Manifest is the digest that a platform with a root of trust binds at launch.
+	Manifest manifest.Bytes32
+	Accel    string
+	CPUs     int
+	Memory   int64
+	// Firmware, Kernel, Initrd and RootDisk are paths.
+	Firmware, Kernel, Initrd, RootDisk string
+	Cmdline                            string
+}
+
+// A VMM starts machines.
+type VMM interface {
+	// Check quickly reports why c cannot be started. It looks at none of c's files.
+	Check(c Config) error
+	// Start starts a machine, which cannot outlive this process however that
+	// ends. ctx bounds only the call, and after an error nothing is left.
+	Start(ctx context.Context, c Config) (Machine, error)
+}
+
+// A Machine is a VM that has been started.
+type Machine interface {
+	// Link returns the byte stream to the agent, and is called once. It may wait
+	// for the guest. Kill ends the wait, and the stream.
+	Link() (net.Conn, error)
+	// Failure explains a broken link. It returns nil if the VMM itself did not fail.
+	Failure() error
+	// Kill returns when the machine and its files are gone. It may be called more
+	// than once, and while other calls are in progress.
+	Kill()
+}

@@ -1,0 +1,68 @@
+// Package qemu starts one confined QEMU process for one VM.
+package qemu
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+
+	"github.com/cloister/cloister/launcher/host/internal/vmm"
+)
+
+// A VMM is QEMU, as a host.Local drives it.
+type VMM struct{}
+
+// Find returns the path of QEMU.
+func Find() (string, error) {
+	name := cmp.Or(os.Getenv("CLOISTER_QEMU"), "qemu-system-x86_64")
+	path, err := exec.LookPath(name)
+	if err != nil {
+		return "", fmt.Errorf("QEMU (%s) was not found: install it with \"sudo apt-get install qemu-system-x86\", or set CLOISTER_QEMU to its path", name)
+	}
+	return path, nil
+}
+
+// Check reports why c cannot be started.
+func (VMM) Check(c vmm.Config) error {
+	if err := vmm.CheckHost(c.Memory); err != nil {
+		return err
+	}
+	_, err := Find()
+	return err
+}
+
+// Start starts QEMU.
+func (v VMM) Start(_ context.Context, c vmm.Config) (vmm.Machine, error) {
+	path, err := Find()
+	if err != nil {
+		return nil, err
+	}
+	link, err := serialLink()
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = link.file.Close() }()
+	cmd := exec.Command(path, append(args(c), link.args(virtioOptions(c))...)...)
+	cmd.ExtraFiles = []*os.File{link.file}
+	process, err := vmm.Spawn("QEMU", cmd)
+	if err != nil {
+		link.close()
+		return nil, err
+	}
+	return &machine{Process: process, link: link}, nil
+}
+
+type machine struct {
+	*vmm.Process
+	link *link
+}
+
+func (m *machine) Link() (net.Conn, error) { return m.link.connect(m.Done()) }
+
+func (m *machine) Kill() {
+	m.Process.Kill()
+	m.link.close()
+}

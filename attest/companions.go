@@ -67,7 +67,7 @@ func (e *Evidence) AttachDir(dir string) error {
 }
 
 func readCompanions(data []byte) (companions, error) {
-	var f finder
+	f := finder{limit: maxAttached}
 	if err := f.search(data); err != nil {
 		return companions{}, err
 	}

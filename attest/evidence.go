@@ -17,8 +17,12 @@ import (
 // MaxSize is the largest input, in bytes, that Parse and Attach take.
 const MaxSize = 4 << 20
 
-// maxCarried bounds the work that evidence from a hostile party can ask for.
-const maxCarried = 64
+// These bound the number of items in one input, and so the work that it can ask
+// for. Evidence comes from a hostile party, and attachments from the reviewer.
+const (
+	maxCarried  = 64
+	maxAttached = 1024
+)
 
 // ErrUnrecognized is wrapped by Parse when the input holds no evidence, and by
 // Attach when it holds nothing of use.
@@ -40,15 +44,12 @@ type Evidence struct {
 // certificates, collateral and event log saved with it. The form is recognised
 // by content: binary, hex, base64, PEM, JSON, gzip and more, in any nesting.
 func Parse(data []byte) (*Evidence, error) {
-	var f finder
+	f := finder{limit: maxCarried}
 	if err := f.search(data); err != nil {
 		return nil, err
 	}
 	if f.malformed != nil {
 		return nil, f.malformed
-	}
-	if n := f.with.count(); n > maxCarried {
-		return nil, fmt.Errorf("evidence carries %d certificates and other items; the limit is %d", n, maxCarried)
 	}
 	e, err := f.choose()
 	if err != nil {
@@ -114,6 +115,7 @@ func (e *Evidence) Form() string { return e.form }
 
 // A finder collects what one input holds.
 type finder struct {
+	limit         int
 	hardware, tpm []*Evidence
 	with          companions
 	// malformed is about something that is evidence, but cannot be read.
@@ -126,10 +128,16 @@ func (f *finder) search(data []byte) error {
 	if len(data) > MaxSize {
 		return fmt.Errorf("input is larger than the limit of %d MiB", MaxSize>>20)
 	}
-	return unwrap.Walk(bytes.Clone(data), MaxSize, f.visit)
+	return unwrap.Walk(bytes.Clone(data), MaxSize, func(p unwrap.Part) (bool, error) {
+		taken := f.take(p)
+		if len(f.hardware)+len(f.tpm)+f.with.count() > f.limit {
+			return false, fmt.Errorf("input holds too many certificates and other items; the limit is %d", f.limit)
+		}
+		return taken, nil
+	})
 }
 
-func (f *finder) visit(p unwrap.Part) (bool, error) {
+func (f *finder) take(p unwrap.Part) bool {
 	if p.Members != nil {
 		if report := snp.FromJSON(p.Members); report != nil {
 			p = unwrap.Part{Data: report[:], Form: append(slices.Clip(p.Form), "JSON fields")}
@@ -141,10 +149,10 @@ func (f *finder) visit(p unwrap.Part) (bool, error) {
 			f.malformed = err
 		}
 		if taken || err != nil {
-			return true, nil
+			return true
 		}
 	}
-	return f.with.take(p), nil
+	return f.with.take(p)
 }
 
 func (f *finder) takeEvidence(b []byte, form []string) (bool, error) {

@@ -63,8 +63,8 @@ type Result struct {
 	Simulated bool    `json:"simulated"`
 	Claims    Claims  `json:"claims"`
 	Checks    []Check `json:"checks"`
-	// Collateral is every file that the checks rested on. Attached to the bare
-	// evidence, they give the same Result offline.
+	// Collateral is every file that the passed checks rested on. With these
+	// attached to the bare evidence, the same checks pass offline.
 	Collateral []File `json:"-"`
 }
 

@@ -79,7 +79,7 @@ func (r *run) checkEndorsement(report *snp.Report, leaf *snp.Leaf, product strin
 		id := report.Bytes(snp.CPUID)
 		actual += fmt.Sprintf(", CPUID family %#x model %#x", id[0], id[1])
 		// A model newer than this code is taken on the root's word, within its family.
-		agrees = agrees && cmp.Or(report.Product(), product) == product && (id[0] == 0x1a) == (product == snp.Turin)
+		agrees = agrees && cmp.Or(report.Product(), product) == product && id[0] == snp.Family(product)
 	}
 	ok := r.check(CheckCertProduct, agrees, product+", as the root is", actual, hint)
 

@@ -3,13 +3,11 @@ package attest
 import (
 	"bytes"
 	"cmp"
-	"crypto"
 	"crypto/x509"
 	"encoding/binary"
 	"fmt"
 	"slices"
 
-	"github.com/cloister/cloister/attest/internal/eventlog"
 	"github.com/cloister/cloister/attest/internal/pki"
 	"github.com/cloister/cloister/attest/internal/tdx"
 )
@@ -188,47 +186,6 @@ func (r *run) checkTCBLevel(q *tdx.Quote, info, identity *tdx.Document) {
 	r.check(CheckTCBLevel, all.Status != tdx.Revoked && all.Status != tdx.NoMatchingLevel, expected,
 		fmt.Sprintf("%s (platform %s, module %s, quoting enclave %s)", all.Status, platform.Status, cmp.Or(module.Status, "not rated"), qe.Status),
 		"the host needs newer firmware, microcode or TDX software, and then a new PCK certificate")
-}
-
-// checkCCEL replays the event logs, if there are any. A log numbers RTMR0 as 1.
-// RTMR3 belongs to the running guest, so it counts only if the log extends it.
-func (r *run) checkCCEL(q *tdx.Quote) {
-	log := r.checkEventLogs("the quote's RTMRs", func(l *eventlog.Log) string {
-		for i, want := range q.RTMRs {
-			register := eventlog.Register{Bank: crypto.SHA384, Index: i + 1}
-			if got := l.Value(register); !bytes.Equal(got, want) && (i < 3 || l.Values[register] != nil) {
-				return fmt.Sprintf("it gives RTMR%d %x, the quote has %x", i, got, want)
-			}
-		}
-		return ""
-	})
-	if log != nil {
-		r.Claims.TDX.Events = log.Events
-	}
-}
-
-// checkEventLogs returns the first log in which mismatch finds nothing. Logs are
-// not signed, so one that replays is the guest's and any other is a stray.
-func (r *run) checkEventLogs(registers string, mismatch func(*eventlog.Log) string) *eventlog.Log {
-	expected, logs := "a log that replays to "+registers, r.with.logs
-	var fault string
-	for _, l := range logs {
-		if l.Err != nil {
-			fault = "it cannot be read: " + l.Err.Error()
-		} else if fault = mismatch(l); fault == "" {
-			actual := fmt.Sprintf("%d events replay", l.Events)
-			if others := len(slices.DeleteFunc(slices.Clone(logs), func(o *eventlog.Log) bool { return bytes.Equal(o.Raw, l.Raw) })); others > 0 {
-				actual += fmt.Sprintf("; other logs passed over: %d", others)
-			}
-			r.check(CheckEventLog, true, expected, actual, "")
-			r.used("eventlog.bin", l.Raw)
-			return l
-		}
-	}
-	if len(logs) > 0 {
-		r.check(CheckEventLog, false, expected, fault, "the log is incomplete, altered or from another boot; get it again with the evidence")
-	}
-	return nil
 }
 
 func tdxClaims(q *tdx.Quote) Claims {

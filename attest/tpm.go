@@ -15,6 +15,11 @@ import (
 	"github.com/cloister/cloister/attest/internal/tpm"
 )
 
+const (
+	maxAKCertificates = 4
+	maxIssuerKeySize  = 1100 // bytes: room for 8192 bits of RSA
+)
+
 // verifyTPM makes the checks on a TPM quote, and says whether it is authentic.
 func (r *run) verifyTPM(q *tpm.Quote) bool {
 	values, contradicted := r.with.quotedPCRs(q)
@@ -92,12 +97,12 @@ func (r *run) checkAKChain(key crypto.PublicKey) bool {
 	const expected = "a chain to a TPM root that the policy names"
 	var p path
 	var fault error
-	certified := false
+	certificates := 0
 	for _, c := range r.with.certs {
-		if c.IsCA || !sameKey(c.PublicKey, key) || p != nil {
+		if c.IsCA || !sameKey(c.PublicKey, key) || p != nil || certificates == maxAKCertificates {
 			continue
 		}
-		certified = true
+		certificates++
 		// The second try tells a chain that is out of date from none at all.
 		for _, at := range []time.Time{r.now, c.NotBefore} {
 			if p == nil {
@@ -106,7 +111,7 @@ func (r *run) checkAKChain(key crypto.PublicKey) bool {
 		}
 	}
 	switch {
-	case !certified:
+	case certificates == 0:
 		r.undecided(CheckChain, expected, "no certificate was supplied for the key", "without one, nothing shows that the key is in a TPM")
 		return false
 	case len(r.verifier.TPMRoots) == 0:
@@ -142,7 +147,10 @@ func (r *run) akPath(cert *x509.Certificate, at time.Time) (path, error) {
 		options.Roots.AddCert(c)
 	}
 	for _, c := range r.with.certs {
-		options.Intermediates.AddCert(c)
+		// The sender chose these keys, and a vast one takes minutes to compute with.
+		if len(c.RawSubjectPublicKeyInfo) <= maxIssuerKeySize {
+			options.Intermediates.AddCert(c)
+		}
 	}
 	// The TCG puts the TPM's model in a critical alternative name, of a kind
 	// that crypto/x509 does not read.
@@ -185,7 +193,7 @@ func (r *run) checkPCRs(q *tpm.Quote, values eventlog.Values, contradicted bool)
 		r.undecided(CheckPCRDigest, expected, "not all the values were supplied", "supply the values, as tpm2_quote or tpm2_pcrread gives them")
 	}
 
-	log := r.checkEventLogs("the quoted PCRs", func(l *eventlog.Log) string {
+	log := r.checkEventLogs(r.with.logs, "the quoted PCRs", func(l *eventlog.Log) string {
 		if values == nil {
 			return "it does not give the PCR digest; PCRs that were extended after boot need their values supplied"
 		}

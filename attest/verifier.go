@@ -143,8 +143,8 @@ func (r *run) obtain(req Request, enough func(*companions) bool) (absence string
 // Hints that several checks share.
 const (
 	hintAltered = "the evidence was altered or damaged; get it again from the guest"
-	hintFetch   = "supply it with the collateral, or let it be fetched"
-	hintDates   = "get current collateral, or judge old evidence at the time it was made"
+	hintFetch   = "put it in the collateral folder (--collateral), or let it be fetched"
+	hintDates   = "get it again from its issuer, or judge old evidence at the time it was made (--at)"
 )
 
 func either(condition bool, yes, no string) string {

@@ -80,6 +80,14 @@ const (
 	Turin = "Turin"
 )
 
+// Family is the CPUID family of a product line.
+func Family(product string) byte {
+	if product == Turin {
+		return 0x1a
+	}
+	return 0x19
+}
+
 // A Report is the bytes of a report.
 type Report [Size]byte
 

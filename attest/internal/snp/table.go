@@ -35,6 +35,7 @@ func knownGUID(guid string) bool {
 func ParseTable(b []byte) ([]Entry, error) {
 	const maxEntries = 32
 	var entries []Entry
+	var total uint64
 	c := cursor.Little(b)
 	for range maxEntries {
 		id, offset, length := c.Bytes(16), uint64(c.U32()), uint64(c.U32())
@@ -50,6 +51,9 @@ func ParseTable(b []byte) ([]Entry, error) {
 		}
 		if offset+length > uint64(len(b)) {
 			return nil, fmt.Errorf("certificate table: entry %s ends at byte %d of %d", guid, offset+length, len(b))
+		}
+		if total += length; total > uint64(len(b)) {
+			return nil, errors.New("certificate table: its entries overlap")
 		}
 		entries = append(entries, Entry{guid, b[offset : offset+length]})
 	}

@@ -9,7 +9,6 @@ import (
 	"strconv"
 	"strings"
 	"unicode/utf16"
-	"unicode/utf8"
 )
 
 // fromUTF16 converts text that has a byte order mark, or that starts with
@@ -41,7 +40,7 @@ func asText(b []byte) ([]byte, bool) {
 			return nil, false
 		}
 	}
-	return b, len(b) > 0 && utf8.Valid(b)
+	return b, len(b) > 0
 }
 
 // splitText removes one encoding from text that is not a JSON object.
@@ -77,7 +76,18 @@ func splitText(text []byte) (name string, parts [][]byte) {
 	if b, ok := fromBase64(text); ok {
 		return "base64", [][]byte{b}
 	}
-	return "", nil
+	return "text", longWords(text)
+}
+
+// longWords finds hex or base64 among other text, as in a log line or YAML.
+func longWords(text []byte) (words [][]byte) {
+	const long = 100
+	for word := range bytes.FieldsFuncSeq(text, func(r rune) bool { return r <= ' ' || strings.ContainsRune(`:=,;"'<>()[]{}`, r) }) {
+		if len(word) >= long && len(word) < len(text) {
+			words = append(words, word)
+		}
+	}
+	return words
 }
 
 // fromPEM returns the content of each block, whatever its label. Unlike

@@ -30,7 +30,7 @@ type Part struct {
 	Data []byte
 	// Form lists the encodings that were removed, the outermost first.
 	Form []string
-	// Text says that Data is UTF-8 text, trimmed of space.
+	// Text says that Data is text, trimmed of space.
 	Text bool
 	// Members is set when Data is a JSON object.
 	Members map[string]json.RawMessage

@@ -1,0 +1,186 @@
+package attest_test
+
+import (
+	"bytes"
+	"encoding/hex"
+	"maps"
+	"net/http"
+	"net/http/httptest"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/collateral"
+	"github.com/cloister/cloister/attest/internal/vendortest"
+)
+
+var intelFiles = []string{"tcb_info.json", "tcb_info_issuer_chain.pem", "qe_identity.json", "qe_identity_issuer_chain.pem",
+	"pck_crl.der", "pck_crl_issuer_chain.pem", "root_crl.der"}
+
+// A mirror serves files on loopback, and notes what it is asked.
+type mirror struct {
+	url   string
+	mu    sync.Mutex
+	files vendortest.Files
+	asked []string
+}
+
+func newMirror(t testing.TB, files vendortest.Files) *mirror {
+	m := &mirror{files: maps.Clone(files)}
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		m.asked = append(m.asked, r.URL.RequestURI())
+		m.files.ServeHTTP(w, r)
+	}))
+	t.Cleanup(server.Close)
+	m.url = server.URL
+	return m
+}
+
+func (m *mirror) set(name string, data []byte) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.files[name] = data
+}
+
+// requests returns those made since the last call.
+func (m *mirror) requests() (asked []string) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	asked, m.asked = m.asked, nil
+	return asked
+}
+
+// fetching returns a new verifier with a new client, as a new process would have.
+func fetching(t testing.TB, s attest.Sample, url, cacheDir string) *attest.Verifier {
+	client, err := collateral.New(collateral.Options{KDS: url, PCS: url, CacheDir: cacheDir})
+	if err != nil {
+		t.Fatal(err)
+	}
+	v := s.NewVerifier()
+	v.Source = client
+	return v
+}
+
+func TestFetchOnceThenVerifyOffline(t *testing.T) {
+	intelRoutes := func(fmspc string) []string {
+		return []string{"/tdx/certification/v4/tcb?fmspc=" + fmspc, "/tdx/certification/v4/qe/identity",
+			"/IntelSGXRootCA.der", "/sgx/certification/v4/pckcrl?ca=platform&encoding=der"}
+	}
+	const tcb = "blSPL=4&teeSPL=1&snpSPL=24&ucodeSPL=219"
+	chip := strings.Repeat("07", 64)
+	for name, tc := range map[string]struct {
+		sample func(*testing.T) attest.Sample
+		want   []string
+	}{
+		"Turin": {func(*testing.T) attest.Sample { return attest.GeneratedSNP("Turin", 5) },
+			[]string{"/vcek/v1/Turin/" + chip[:16] + "?fmcSPL=2&" + tcb, "/vcek/v1/Turin/cert_chain", "/vcek/v1/Turin/crl"}},
+		"Genoa, which a version 2 report does not name": {func(*testing.T) attest.Sample { return attest.GeneratedSNP("Genoa", 2) },
+			[]string{"/vcek/v1/Milan/" + chip + "?" + tcb, "/vcek/v1/Genoa/" + chip + "?" + tcb, "/vcek/v1/Genoa/cert_chain", "/vcek/v1/Genoa/crl"}},
+		"TDX": {func(t *testing.T) attest.Sample {
+			s, _ := attest.GeneratedTDX(t)
+			return s
+		}, intelRoutes("00806f050000")},
+		"captured TDX": {func(t *testing.T) attest.Sample { return attest.Captured(t, "tdx-v4-uptodate", intelFiles...) }, intelRoutes("b0c06f000000")},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s, cache := tc.sample(t), t.TempDir()
+			m, e := newMirror(t, s.Files), attest.MustParse(t, s.Evidence)
+			v := fetching(t, s, m.url, cache)
+			var group sync.WaitGroup
+			for range 16 {
+				group.Go(func() {
+					if r, err := v.Verify(t.Context(), e); err != nil || attest.Outcome(r) != "" || !r.Genuine {
+						t.Errorf("%v, %+v", err, r)
+					}
+				})
+			}
+			group.Wait()
+			if got := m.requests(); !slices.Equal(got, tc.want) {
+				t.Errorf("asked for\n%s\nwant\n%s", strings.Join(got, "\n"), strings.Join(tc.want, "\n"))
+			}
+
+			attest.WantOutcome(t, attest.MustVerify(t, fetching(t, s, m.url, cache), e), "", "")
+			r := attest.MustVerify(t, fetching(t, s, "", cache), e)
+			attest.WantOutcome(t, r, "", "")
+
+			folder := t.TempDir()
+			if err := collateral.Save(folder, r.Collateral); err != nil {
+				t.Fatal(err)
+			}
+			if err := e.AttachDir(folder); err != nil {
+				t.Fatal(err)
+			}
+			attest.WantOutcome(t, attest.MustVerify(t, s.NewVerifier(), e), "", "")
+			attest.WantOutcome(t, attest.MustVerify(t, fetching(t, s, m.url, ""), e), "", "")
+			if got := m.requests(); got != nil {
+				t.Errorf("with everything at hand, asked for %v", got)
+			}
+		})
+	}
+}
+
+func TestExpiryEndsACachedList(t *testing.T) {
+	s, revoking := attest.GeneratedTDX(t)
+	m, e, cache := newMirror(t, s.Files), attest.MustParse(t, s.Evidence), t.TempDir()
+	attest.WantOutcome(t, attest.MustVerify(t, fetching(t, s, m.url, cache), e), "", "")
+	m.set("pck_crl.der", revoking)
+	later := func(url string) *attest.Result {
+		v := fetching(t, s, url, cache)
+		at := v.Now().AddDate(0, 2, 0)
+		v.Now = func() time.Time { return at }
+		return attest.MustVerify(t, v, e)
+	}
+	attest.WantOutcome(t, later(""), "tcb_info? qe_identity? crl_present? tcb_level?", "the cached one is not valid at that time")
+	attest.WantOutcome(t, later(m.url), "tcb_info qe_identity crl_valid not_revoked tcb_level?", "was revoked")
+}
+
+func TestABadMirrorCannotPoisonTheCache(t *testing.T) {
+	s, _ := attest.GeneratedTDX(t)
+	m, e, cache := newMirror(t, s.Files), attest.MustParse(t, s.Evidence), t.TempDir()
+	m.set("tcb_info.json", bytes.ReplaceAll(s.Files["tcb_info.json"], []byte("OutOfDate"), []byte("UpToDate")))
+	m.set("pck_crl.der", []byte(strings.Repeat("<p>Sign in to use this network.</p>", 9)))
+	attest.WantOutcome(t, attest.MustVerify(t, fetching(t, s, m.url, cache), e), "tcb_info crl_present? tcb_level?", "what was fetched is something else")
+	attest.WantOutcome(t, attest.MustVerify(t, fetching(t, s, "", cache), e), "tcb_info? crl_present? tcb_level?", "none is cached")
+	attest.WantOutcome(t, attest.MustVerify(t, fetching(t, s, newMirror(t, s.Files).url, cache), e), "", "")
+}
+
+func TestRootListFromAPCCS(t *testing.T) {
+	s, _ := attest.GeneratedTDX(t)
+	m := newMirror(t, s.Files)
+	m.set("root_crl.der", nil)
+	m.set("/sgx/certification/v4/rootcacrl", []byte(hex.EncodeToString(s.Files["root_crl.der"])))
+	attest.WantOutcome(t, attest.MustVerify(t, fetching(t, s, m.url, ""), attest.MustParse(t, s.Evidence)), "", "")
+}
+
+func TestAnUnknownChipIsUndecided(t *testing.T) {
+	s := attest.GeneratedSNP("Milan", 3)
+	r := attest.MustVerify(t, fetching(t, s, newMirror(t, nil).url, ""), attest.MustParse(t, s.Evidence))
+	attest.WantOutcome(t, r, "signature?", "not found (status 404")
+}
+
+func TestCapturedReportNeedsOnlyItsVCEKAndList(t *testing.T) {
+	s := attest.Captured(t, "snp-milan-v2-debug", "vcek.der", "crl.der")
+	e := attest.MustParse(t, s.Evidence)
+	route := "/vcek/v1/Milan/" + e.Claims().SNP.ChipID.String() + "?blSPL=2&teeSPL=0&snpSPL=5&ucodeSPL=68"
+	m := newMirror(t, s.Files)
+	m.set(route, s.Files["vcek.der"])
+	attest.WantOutcome(t, attest.MustVerify(t, fetching(t, s, m.url, ""), e), "", "")
+	if got := m.requests(); !slices.Equal(got, []string{route, "/vcek/v1/Milan/crl"}) {
+		t.Errorf("asked for %v", got)
+	}
+}
+
+func TestNothingIsFetchedForSimulatedEvidence(t *testing.T) {
+	s := attest.GeneratedSNP("Milan", 3)
+	copy(s.Evidence[0x1a0:], "CLOISTER-SIMULATED")
+	m := newMirror(t, s.Files)
+	attest.WantOutcome(t, attest.MustVerify(t, fetching(t, s, m.url, ""), attest.MustParse(t, s.Evidence)), "signature?", "")
+	if got := m.requests(); got != nil {
+		t.Errorf("asked for %v", got)
+	}
+}

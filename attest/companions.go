@@ -178,7 +178,7 @@ func (c *companions) takeDER(b []byte) (taken bool) {
 			c.crls = append(c.crls, crl)
 		} else if _, err := x509.ParsePKIXPublicKey(v.FullBytes); err == nil {
 			c.keys = append(c.keys, v.FullBytes)
-		} else if bytes.Contains(b, []byte(oidCommonName)) {
+		} else if bytes.Contains(b, []byte(oidCommonName)) || bytes.Contains(b, []byte(oidCRLNumber)) {
 			c.damaged = append(c.damaged, b)
 			return true
 		} else {

@@ -9,14 +9,6 @@ import (
 	"github.com/cloister/cloister/attest"
 )
 
-// QuoteSocket is where Intel's Quote Generation Service listens.
-func QuoteSocket() string {
-	if path := os.Getenv("CLOISTER_QGS"); path != "" {
-		return path
-	}
-	return "/var/run/tdx-qgs/qgs.socket"
-}
-
 // Require reports what this machine lacks for a platform that needs hardware.
 func Require(platform attest.Platform) error {
 	name, ok := map[attest.Platform]string{

@@ -3,8 +3,10 @@
 package vmm
 
 import (
+	"cmp"
 	"context"
 	"net"
+	"os"
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
@@ -49,3 +51,6 @@ type Machine interface {
 	// than once, and while other calls are in progress.
 	Kill()
 }
+
+// QuoteSocket is where Intel's Quote Generation Service listens.
+func QuoteSocket() string { return cmp.Or(os.Getenv("CLOISTER_QGS"), "/var/run/tdx-qgs/qgs.socket") }

@@ -4,7 +4,7 @@ LINT_VERSION = 2.12.2
 
 # Debian and Ubuntu packages.
 RUN_PACKAGES = ca-certificates qemu-system-x86
-TEST_PACKAGES = $(RUN_PACKAGES) cpio cryptsetup-bin erofs-utils libc-bin python3 skopeo xz-utils
+TEST_PACKAGES = $(RUN_PACKAGES) cpio cryptsetup-bin erofs-utils libc-bin python3 skopeo swtpm tpm2-tools xz-utils
 
 # Debian keeps veritysetup and ldconfig off an ordinary user's PATH.
 export PATH := $(PATH):/usr/sbin:/sbin
@@ -33,7 +33,7 @@ test-integration:
 	go test -count=1 -timeout 30m -tags integration -run '^TestIntegration' ./test
 
 bench:
-	@test/install.sh $(RUN_PACKAGES)
+	@test/install.sh $(RUN_PACKAGES) cpio
 	go test -run '^$$' -bench ColdRun -benchtime 15x -timeout 30m ./test
 	go test -run '^$$' -bench Gigabyte -benchtime 1x -timeout 30m ./test
 

@@ -14,7 +14,7 @@ func (sb *sandbox) account(ctx context.Context, exit wire.Exit, r *Result) error
 		return err
 	}
 	var tree manifest.Tree
-	out := &outputs{dir: sb.job.OutDir, partial: exit.Outcome != wire.Exited, warn: sb.Warn}
+	out := &outputs{dir: sb.job.OutDir, partial: exit.Outcome != wire.Exited, failed: exit.Code != 0, warn: sb.Warn}
 	if out.dir != "" {
 		meter := meter{ctx: ctx, what: "receiving /out", report: sb.Progress}
 		err := sb.conn.ReceiveTree(sb.manifest.Limits.Disk, meter.visitor(wire.Digesting(&tree, out.write)))

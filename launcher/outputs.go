@@ -55,9 +55,10 @@ func checkOutDir(dir string) error {
 // an entry only after its folder. And a folder is accepted only as a real one,
 // which nothing here ever replaces, so no link is followed, old or new.
 type outputs struct {
-	dir     string
-	partial bool
-	warn    func(string)
+	dir string
+	// partial says that the workload was killed, and failed that it gave up.
+	partial, failed bool
+	warn            func(string)
 
 	files, skipped int
 	lost           string // the latest entry that could not be written
@@ -178,6 +179,8 @@ func (o *outputs) finish() error {
 	}
 	if o.partial && o.files > 0 {
 		o.warn(fmt.Sprintf("the workload did not finish, so its files in %q end in %q", o.dir, partialSuffix))
+	} else if o.failed && o.files > 0 {
+		o.warn(fmt.Sprintf("the workload failed, so its files in %q may be incomplete", o.dir))
 	}
 	return o.err
 }

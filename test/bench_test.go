@@ -1,0 +1,108 @@
+package test
+
+import (
+	"bytes"
+	"debug/elf"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/launcher"
+	"github.com/cloister/cloister/launcher/host"
+)
+
+// bareInitrd holds one program, of three instructions: exit(0).
+func bareInitrd(tb testing.TB) string {
+	const base, headers = 0x400000, 64 + 56
+	code := []byte{0xb8, 60, 0, 0, 0, 0x31, 0xff, 0x0f, 0x05}
+	size := uint64(headers + len(code))
+	var program bytes.Buffer
+	check(tb, binary.Write(&program, binary.LittleEndian, struct {
+		elf.Header64
+		elf.Prog64
+	}{
+		elf.Header64{
+			Ident: [16]byte{0x7f, 'E', 'L', 'F', byte(elf.ELFCLASS64), byte(elf.ELFDATA2LSB), 1},
+			Type:  uint16(elf.ET_EXEC), Machine: uint16(elf.EM_X86_64), Version: 1,
+			Entry: base + headers, Phoff: 64, Ehsize: 64, Phentsize: 56, Phnum: 1,
+		},
+		elf.Prog64{Type: uint32(elf.PT_LOAD), Flags: uint32(elf.PF_R | elf.PF_X), Vaddr: base, Filesz: size, Memsz: size, Align: 4096},
+	}))
+	dir := tb.TempDir()
+	check(tb, os.WriteFile(filepath.Join(dir, "init"), append(program.Bytes(), code...), 0o755))
+	cpio := exec.Command("cpio", "-o", "-H", "newc", "-O", "initrd")
+	cpio.Dir, cpio.Stdin = dir, strings.NewReader("init\n")
+	check(tb, cpio.Run())
+	return filepath.Join(dir, "initrd")
+}
+
+type samples []float64
+
+func (s *samples) time(f func()) {
+	start := time.Now()
+	f()
+	*s = append(*s, float64(time.Since(start).Milliseconds()))
+}
+
+func (s samples) quantile(q float64) float64 {
+	return slices.Sorted(slices.Values(s))[int(q*float64(len(s)-1)+0.5)]
+}
+
+// BenchmarkColdRun times "cloister run -- true" from start to exit. Its floor is
+// the same QEMU with the same arguments, kernel and command line, and an init
+// that exits at once. The two take turns, so a machine's moods affect both alike.
+func BenchmarkColdRun(b *testing.B) {
+	needVM(b)
+	bundle, err := newClient(b).Bundle(b.Context())
+	check(b, err)
+	local, boot := localHost(b), bundle.Boot(string(attest.SimSNP), 1)
+	floor := host.Spec{
+		Platform: attest.SimSNP, CPUs: 1, Memory: 1 << 30,
+		Firmware: boot.Firmware, Kernel: boot.Kernel, Cmdline: boot.Cmdline, Initrd: bareInitrd(b), RootDisk: bundle.Image.Path,
+	}
+	report := filepath.Join(b.TempDir(), "report.json")
+	var bare, cold, ratio, launch, attested, execute samples
+	for b.Loop() {
+		bare.time(func() {
+			if _, err := local.Launch(b.Context(), floor); !errors.Is(err, host.ErrDiedBooting) {
+				b.Fatalf("the bare guest ended with %v", err)
+			}
+		})
+		cold.time(func() { check(b, runCommand(b, "--report", report, "true").Run()) })
+		ratio = append(ratio, cold[len(cold)-1]/bare[len(bare)-1])
+
+		var result launcher.Result
+		data, err := os.ReadFile(report)
+		check(b, errors.Join(err, json.Unmarshal(data, &result)))
+		p := result.Phases
+		launch, attested, execute = append(launch, float64(p.Launch)), append(attested, float64(p.Attest+p.Verify)), append(execute, float64(p.Execute))
+	}
+	b.ReportMetric(0, "ns/op")
+	for unit, s := range map[string]samples{
+		"bare-ms": bare, "cold-ms": cold, "cold/bare": ratio, "launch-ms": launch, "attest-ms": attested, "execute-ms": execute,
+	} {
+		b.ReportMetric(s.quantile(0.5), unit)
+	}
+	b.Logf("medians; the middle half of the ratios is from %.2f to %.2f", ratio.quantile(0.25), ratio.quantile(0.75))
+}
+
+// BenchmarkGigabyte passes 1 GiB in and out. Its floor is a run that passes almost nothing.
+func BenchmarkGigabyte(b *testing.B) {
+	needVM(b)
+	b.SetBytes(2 << 30)
+	idle := pass(b, 1<<20)
+	var peak int64
+	for b.Loop() {
+		peak = max(peak, pass(b, 1<<30))
+	}
+	b.ReportMetric(float64(idle)/1e6, "idle-RSS-MB")
+	b.ReportMetric(float64(peak)/1e6, "peak-RSS-MB")
+}

@@ -209,7 +209,7 @@ func FuzzFirmware(f *testing.F) {
 		if err != nil {
 			return
 		}
-		if sections, err := fw.tdvfSections(table); err == nil && len(mrtd(sections)) != 48 {
+		if sections, err := fw.tdvfSections(table); err == nil && len(mrtd(sections, false)) != 48 {
 			t.Error("no MRTD")
 		}
 		if layout, err := fw.sevLayout(table); err == nil {

@@ -35,5 +35,5 @@ func SimulatedTDX(b Boot) (Measurement, error) {
 }
 
 func (fw firmware) simulatedMRTD() []byte {
-	return mrtd([]tdvfSection{{gpa: fw.base(), size: uint64(len(fw)), added: true, measured: fw}})
+	return mrtd([]tdvfSection{{gpa: fw.base(), size: uint64(len(fw)), added: true, measured: fw}}, false)
 }

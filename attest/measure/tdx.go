@@ -19,7 +19,7 @@ func TDX(b Boot) (Measurement, error) {
 	if err != nil {
 		return Measurement{}, b.firmwareError(err)
 	}
-	return b.withRTMRs(mrtd(sections), nil)
+	return b.withRTMRs(mrtd(sections, b.TwoPass), nil)
 }
 
 type tdvfSection struct {
@@ -63,8 +63,9 @@ func (fw firmware) tdvfSections(table footer) ([]tdvfSection, error) {
 	return sections, nil
 }
 
-// mrtd adds and extends one page at a time, which is upstream KVM's order.
-func mrtd(sections []tdvfSection) []byte {
+// mrtd adds and extends one page at a time, which is upstream KVM's order,
+// or else in two passes over each section.
+func mrtd(sections []tdvfSection, twoPass bool) []byte {
 	const chunk = 256
 	h := sha512.New384()
 	operation := func(name string, gpa uint64) {
@@ -74,11 +75,15 @@ func mrtd(sections []tdvfSection) []byte {
 		h.Write(block[:])
 	}
 	for _, s := range sections {
-		for page := uint64(0); page < s.size; page += pageSize {
-			if s.added {
-				operation("MEM.PAGE.ADD", s.gpa+page)
+		step := uint64(pageSize)
+		if twoPass {
+			step = s.size
+		}
+		for start := uint64(0); start < s.size; start += step {
+			for at := start; s.added && at < start+step; at += pageSize {
+				operation("MEM.PAGE.ADD", s.gpa+at)
 			}
-			for at := page; s.measured != nil && at < page+pageSize; at += chunk {
+			for at := start; s.measured != nil && at < start+step; at += chunk {
 				operation("MR.EXTEND", s.gpa+at)
 				h.Write(s.measured[at : at+chunk])
 			}
@@ -87,14 +92,18 @@ func mrtd(sections []tdvfSection) []byte {
 	return h.Sum(nil)
 }
 
+// Two events of OVMF's that never vary.
+var (
+	callingEvent   = sha384([]byte("Calling EFI Application from Boot Option"))
+	separatorEvent = sha384(make([]byte, 4))
+)
+
 func (b Boot) withRTMRs(mrtd, rtmr0 []byte) (Measurement, error) {
-	kernel, err := b.require(kernelAuthenticode)
+	kernel, err := b.loadedKernel()
 	if err != nil {
 		return Measurement{}, err
 	}
-	rtmr1 := replay(kernel,
-		sha384([]byte("Calling EFI Application from Boot Option")),
-		sha384(make([]byte, 4)), // the separator
+	rtmr1 := replay(kernel, callingEvent, separatorEvent,
 		sha384([]byte("Exit Boot Services Invocation")),
 		sha384([]byte("Exit Boot Services Returned with Success")))
 	rtmr2, err := b.rtmr2()
@@ -115,7 +124,7 @@ func (b Boot) rtmr2() ([]byte, error) {
 	}
 	// No vector says what firmware makes of these, so do not guess.
 	if b.Cmdline == "" || strings.ContainsFunc(b.Cmdline, func(r rune) bool { return r > 0x7f }) {
-		return nil, errors.New("the kernel command line must be ASCII, and not empty, to predict RTMR2")
+		return nil, errors.New("the kernel command line must be ASCII, and not empty, to predict RTMR2 or PCR 9")
 	}
 	options := b.Cmdline + " initrd=initrd"
 	if b.InitrdWordFirst {

@@ -113,10 +113,12 @@ func TestTDXVectors(t *testing.T) {
 		MRTD     []struct {
 			Firmware string
 			Want     string `json:"single_pass"`
+			TwoPass  string `json:"two_pass"`
 		}
 		RTMR1 []struct {
 			Kernel, RTMR1 string
-			Patched       bool `json:"header_patched"`
+			InitrdSize    int64 `json:"initrd_size"`
+			MemoryMiB     int64 `json:"memory_mib"` // given if the header is patched
 		}
 		RTMR2 []struct {
 			Cmdline, Initrd, RTMR2 string
@@ -135,14 +137,19 @@ func TestTDXVectors(t *testing.T) {
 	for _, c := range v.MRTD {
 		t.Run("MRTD/"+c.Firmware, func(t *testing.T) {
 			wantHex(t, "MRTD", predict(t, func(b *Boot) { b.Firmware = v.External.path(t, c.Firmware) }).Digest, c.Want)
+			wantHex(t, "MRTD in two passes", predict(t, func(b *Boot) { b.Firmware, b.TwoPass = v.External.path(t, c.Firmware), true }).Digest, c.TwoPass)
 		})
 	}
 	for _, c := range v.RTMR1 {
-		if c.Patched { // by older QEMU and OVMF, for which this package does not predict
-			continue
-		}
 		t.Run("RTMR1/"+c.Kernel, func(t *testing.T) {
-			wantHex(t, "RTMR1", predict(t, func(b *Boot) { b.Kernel = v.External.path(t, c.Kernel) }).RTMRs[1], c.RTMR1)
+			initrd := filepath.Join(t.TempDir(), "initrd")
+			if err := os.WriteFile(initrd, make([]byte, c.InitrdSize), 0o644); err != nil {
+				t.Fatal(err)
+			}
+			m := predict(t, func(b *Boot) {
+				b.Kernel, b.Initrd, b.PatchedForMemory = v.External.path(t, c.Kernel), initrd, c.MemoryMiB<<20
+			})
+			wantHex(t, "RTMR1", m.RTMRs[1], c.RTMR1)
 		})
 	}
 	for _, c := range v.RTMR2 {

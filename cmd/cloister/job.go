@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -74,6 +75,14 @@ func (f *jobFlags) job(command []string) (launcher.Job, error) {
 		job.Terminal = console.Terminal()
 	}
 	return job, f.readLists(&job)
+}
+
+// checkPlatform accepts a platform's name, or none.
+func checkPlatform(name string) error {
+	if !slices.Contains([]attest.Platform{"", attest.SNP, attest.TDX, attest.TPM, attest.SimSNP, attest.SimTDX}, attest.Platform(name)) {
+		return fmt.Errorf("there is no platform %q: choose snp, tdx, tpm, sim-snp or sim-tdx", name)
+	}
+	return nil
 }
 
 // refuseEmpty keeps a shell variable that is unset from selecting a default.

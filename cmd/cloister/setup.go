@@ -9,7 +9,7 @@ import (
 )
 
 func setupCommand() *cobra.Command {
-	var lock, packages string
+	var lock, packages, platform, firmware string
 	cmd := &cobra.Command{
 		Use:   "setup",
 		Short: "Build, update or repair the guest bundle",
@@ -19,11 +19,14 @@ func setupCommand() *cobra.Command {
   cloister setup --lock lock.json --packages debs`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
+			if err := checkPlatform(platform); err != nil {
+				return err
+			}
 			options, err := newClient().BundleOptions()
 			if err != nil {
 				return err
 			}
-			options.Lock, options.Packages = lock, packages
+			options.Lock, options.Packages, options.Platform, options.Firmware = lock, packages, platform, firmware
 			if !progress.Live() {
 				options.Progress = logStages()
 			}
@@ -38,6 +41,8 @@ func setupCommand() *cobra.Command {
 	}
 	cmd.Flags().StringVar(&lock, "lock", "", "rebuild exactly the bundle that the lock `FILE` records")
 	cmd.Flags().StringVar(&packages, "packages", "", "save the packages in `DIR`; with --lock, read them from there")
+	cmd.Flags().StringVar(&platform, "platform", "", "also fetch the firmware of `PLATFORM`: snp, tdx or tpm")
+	cmd.Flags().StringVar(&firmware, "firmware", "", "take that firmware from `FILE`, which may also be its Debian package")
 	return cmd
 }
 

@@ -37,7 +37,7 @@ func (b *builder) build(ctx context.Context, plan lock, accept func(lock) error)
 	if err != nil {
 		return lock{}, err
 	}
-	l := lock{Version: plan.Version, Recipe: plan.Recipe, Releases: plan.Releases, Packages: plan.Packages}
+	l := lock{Version: plan.Version, Recipe: plan.Recipe, Releases: plan.Releases, Packages: plan.Packages, PlatformFirmware: b.recipe.firmwareRecords()}
 	if err := b.buildBoot(out, &l, trees[0], trees[1]); err != nil {
 		return lock{}, err
 	}

@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"strings"
 
 	"github.com/cloister/cloister/attest/measure"
 	"github.com/cloister/cloister/launcher/image"
@@ -22,6 +23,12 @@ type Options struct {
 	Dir string
 	// Agent is the path of cloister-guest, a static linux/amd64 program.
 	Agent string
+
+	// Platform, if it is "snp", "tdx" or "tpm", has its firmware fetched too.
+	Platform string
+	// Firmware is the path of that firmware, or of its Debian package, for when
+	// the mirror has dropped it. Like any other copy it must have the known hash.
+	Firmware string
 
 	// Mirror is the URL of a Debian archive, optionally followed by a comma and
 	// that of its security archive. It defaults to $CLOISTER_DEBIAN_MIRROR, then
@@ -44,6 +51,7 @@ type Options struct {
 // is superseded they may go an hour after it was last opened. A long-lived
 // program should therefore call Open for each VM.
 type Bundle struct {
+	// Firmware is that of the simulated platforms. Boot names the others'.
 	Firmware, Kernel, Initrd string
 	// Image is the default root disk.
 	Image *image.Disk
@@ -53,6 +61,8 @@ type Bundle struct {
 	KernelVersion string
 
 	record lock
+	// ovmf is the firmware of Options.Platform, if that has its own.
+	ovmf *installed
 }
 
 // Open returns the cached bundle, and builds it on first use. With one in the
@@ -89,30 +99,45 @@ func newBundle(dir string, l lock) *Bundle {
 	}
 }
 
-// Boot returns how to start a VM on the platform, "sim-snp" or "sim-tdx".
-// Measuring the result reads the files as they are now.
+// Boot returns how to start a VM on the platform, which is simulated or the one
+// in Options. Measuring the result reads the files as they are now.
 func (b *Bundle) Boot(platform string, cpus int) measure.Boot {
-	return measure.Boot{Firmware: b.Firmware, Kernel: b.Kernel, Initrd: b.Initrd, Cmdline: cmdline(platform), CPUs: cpus}
+	boot := measure.Boot{Kernel: b.Kernel, Initrd: b.Initrd, Cmdline: cmdline(platform), CPUs: cpus}
+	if strings.HasPrefix(platform, "sim-") {
+		boot.Firmware = b.Firmware
+	} else if b.ovmf != nil && b.ovmf.platform == platform {
+		boot.Firmware = b.ovmf.path
+		b.ovmf.describe(&boot)
+	}
+	return boot
 }
 
-// Measurement predicts what such a VM reports. It reads no file but uses the
-// digests recorded at build time, so attestation catches a file changed since.
+// Measurement predicts what such a VM reports. It uses the digests recorded at
+// build time, so attestation catches a file changed since.
 func (b *Bundle) Measurement(platform string, cpus int) (measure.Measurement, error) {
-	boot := b.Boot(platform, cpus)
-	boot.Recorded = &b.record.Digests
-	switch platform {
-	case "sim-snp":
-		return measure.SimulatedSNP(boot)
-	case "sim-tdx":
-		return measure.SimulatedTDX(boot)
+	return b.Predict(platform, b.Boot(platform, cpus))
+}
+
+// Predict is Measurement for a result of Boot whose other settings, such as the
+// type of CPU, have been changed.
+func (b *Bundle) Predict(platform string, boot measure.Boot) (measure.Measurement, error) {
+	recorded := b.record.Digests
+	if boot.Recorded = &recorded; boot.Firmware == "" {
+		return measure.Measurement{}, fmt.Errorf("the guest bundle was opened without firmware for platform %q", platform)
 	}
-	return measure.Measurement{}, fmt.Errorf("the guest bundle has no firmware for platform %q: want sim-snp or sim-tdx", platform)
+	if b.ovmf != nil && boot.Firmware == b.ovmf.path {
+		recorded.FirmwarePages = b.ovmf.Pages
+	}
+	return measure.For(platform, boot)
 }
 
 // Check hashes firmware, kernel and initrd, and names each that no longer
 // matches its record. It explains a refused measurement.
 func (b *Bundle) Check() error {
 	err := errors.Join(b.record.Firmware.Check(b.Firmware), b.record.Kernel.Check(b.Kernel), b.record.Initrd.Check(b.Initrd))
+	if b.ovmf != nil {
+		err = errors.Join(err, b.ovmf.File.Check(b.ovmf.path))
+	}
 	if err != nil {
 		return fmt.Errorf("%w: \"cloister setup\" repairs it", err)
 	}

@@ -88,7 +88,7 @@ func TestMeasurementComesFromTheRecord(t *testing.T) {
 		}
 	}
 	_, err := b.Measurement("snp", 1)
-	wantError(t, err, `no firmware for platform "snp"`)
+	wantError(t, err, `without firmware for platform "snp"`)
 }
 
 func (f *fixture) succeedUnchecked() *Bundle {

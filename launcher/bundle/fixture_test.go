@@ -25,6 +25,8 @@ type fixture struct {
 	t        testing.TB
 	mirror   *debiantest.Mirror
 	warnings []string
+	// ovmf, if set, replaces the recipe's platform firmware.
+	ovmf map[string]ovmf
 }
 
 var published = time.Now().Add(-time.Hour)
@@ -103,7 +105,7 @@ func damage(t testing.TB, path string) {
 
 // elsewhere returns a fixture with the same mirror and agent, and an empty cache.
 func (f *fixture) elsewhere() *fixture {
-	g := &fixture{Options: f.Options, t: f.t, mirror: f.mirror}
+	g := &fixture{Options: f.Options, t: f.t, mirror: f.mirror, ovmf: f.ovmf}
 	g.Dir = f.t.TempDir()
 	return g
 }
@@ -111,6 +113,9 @@ func (f *fixture) elsewhere() *fixture {
 func (f *fixture) store() *store {
 	s, err := newStore(f.Options)
 	must(f.t, err)
+	if f.ovmf != nil {
+		s.recipe.PlatformFirmware = f.ovmf
+	}
 	s.keys = func() (openpgp.EntityList, error) { return openpgp.EntityList{f.mirror.Key}, nil }
 	s.Warn = func(message string) { f.warnings = append(f.warnings, message) }
 	return s

@@ -28,6 +28,8 @@ type lock struct {
 	Recipe   string           `json:"recipe"`
 	Releases []debian.Release `json:"releases"`
 	Packages selection        `json:"packages"`
+	// PlatformFirmware is for the reader. The recipe alone decides what is accepted.
+	PlatformFirmware map[string]firmwareRecord `json:"platform_firmware,omitempty"`
 
 	KernelVersion string           `json:"kernel_version"`
 	Firmware      debian.Blob      `json:"firmware"`

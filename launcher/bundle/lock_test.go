@@ -93,6 +93,7 @@ func TestRefusedLocks(t *testing.T) {
 		{l.Kernel.SHA256, zeros, "rebuilt kernel differs"},
 		{l.Image.SHA256, zeros, "rebuilt image differs"},
 		{l.Initrd.SHA256, zeros, "rebuilt initrd differs"},
+		{amdSEV.File.SHA256, zeros, "digests are not those of the files"},
 		{l.Digests.FirmwarePages, zeros, "digests are not those of the files"},
 		{l.Digests.InitrdSHA384, zeros, "digests are not those of the files"},
 		{hex.EncodeToString(l.ImageRootHash[:]), zeros, "digests are not those of the files"},

@@ -23,7 +23,9 @@ type recipe struct {
 	Suites   []string
 
 	FirmwarePackage, FirmwareFile string
-	KernelMetapackage             string
+	// PlatformFirmware has the one build accepted for each platform that is not simulated.
+	PlatformFirmware  map[string]ovmf
+	KernelMetapackage string
 	// Modules has the groups that the agent loads by name. Within one they are
 	// loaded in this order, each after what it depends on.
 	Modules map[string][]string
@@ -40,6 +42,7 @@ var trixie = recipe{
 
 	FirmwarePackage:   "seabios",
 	FirmwareFile:      "usr/share/seabios/bios.bin",
+	PlatformFirmware:  map[string]ovmf{"snp": amdSEV, "tdx": stableOVMF, "tpm": stableOVMF},
 	KernelMetapackage: "linux-image-cloud-amd64",
 	// Drivers ask for hashes and ciphers by algorithm, so no module declares
 	// those. They are left out while the kernel has them built in.

@@ -18,13 +18,32 @@ import (
 )
 
 func (s *store) open(ctx context.Context) (*Bundle, error) {
-	if b := s.ready(); b != nil {
-		return b, nil
+	ovmf, err := s.firmware(ctx)
+	if err != nil {
+		return nil, err
 	}
-	return s.update(ctx, false)
+	b := s.ready()
+	if b == nil {
+		if b, err = s.update(ctx, false); err != nil {
+			return nil, err
+		}
+	}
+	b.ovmf = ovmf
+	return b, nil
 }
 
-func (s *store) setup(ctx context.Context) (*Bundle, error) { return s.update(ctx, true) }
+func (s *store) setup(ctx context.Context) (*Bundle, error) {
+	ovmf, err := s.firmware(ctx)
+	if err != nil {
+		return nil, err
+	}
+	b, err := s.update(ctx, true)
+	if err != nil {
+		return nil, err
+	}
+	b.ovmf = ovmf
+	return b, s.withCure(s.exchangeFirmware(ctx))
+}
 
 // ready returns the bundle if the cache has it whole.
 func (s *store) ready() *Bundle {

@@ -21,6 +21,7 @@ import (
 //
 //	lock                  held while anything is written
 //	packages/             Debian's files, verified
+//	ovmf-HASH             the firmware of a platform that has been used
 //	current-RECIPE        names a Debian part
 //	debian-HASH/          a Debian part, named after its record
 //	    record.json, firmware.bin, vmlinuz, modules.cpio, image.disk
@@ -42,6 +43,7 @@ const (
 	agentPrefix   = "agent-"
 	stampPrefix   = "stamp-"
 	currentPrefix = "current-"
+	ovmfPrefix    = "ovmf-"
 )
 
 type store struct {

@@ -73,8 +73,8 @@ func (b Blob) Check(path string) error {
 	return err
 }
 
-// find returns a file in dir that holds b, whatever it is called.
-func (b Blob) find(dir string) (string, bool) {
+// Find returns a file in dir that holds b, whatever it is called.
+func (b Blob) Find(dir string) (string, bool) {
 	entries, _ := os.ReadDir(dir)
 	for _, e := range entries {
 		if path := filepath.Join(dir, e.Name()); b.Check(path) == nil {

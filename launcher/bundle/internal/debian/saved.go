@@ -31,7 +31,7 @@ func (a *Archive) Import(dir string, packages []Package) (unsigned []string, err
 		}
 	}
 	for _, p := range packages {
-		if from, ok := p.find(dir); ok && !listed[p] {
+		if from, ok := p.Find(dir); ok && !listed[p] {
 			unsigned = append(unsigned, p.Name)
 		} else if ok {
 			if err := copyBlob(from, a.Path(p), p.Blob); err != nil {
@@ -58,7 +58,7 @@ func (a *Archive) importIndex(dir, name string, listed map[Package]bool) error {
 	if err != nil {
 		return fmt.Errorf("refusing %s: %w", file, err)
 	}
-	from, ok := r.index.find(dir)
+	from, ok := r.index.Find(dir)
 	if !ok {
 		return nil
 	}
@@ -83,7 +83,7 @@ func (a *Archive) Export(dir string, packages []Package) error {
 		if err != nil {
 			return err
 		}
-		if _, ok := b.find(dir); !ok {
+		if _, ok := b.Find(dir); !ok {
 			if err := copyBlob(file, filepath.Join(dir, filepath.Base(file)), b); err != nil {
 				return err
 			}

@@ -41,7 +41,7 @@ The exit status is the workload's, or: 123 attestation or release refused, 124 t
 	flags.StringVar(&f.out, "out", "", "save /out in `DIR`")
 	flags.StringVar(&f.report, "report", "", "write outcome, checks, times and usage to `FILE`, as JSON")
 	flags.StringVar(&f.fault, "simulate-fault", "", "rehearse a refusal of `KIND`: measurement, signature, debug, old-tcb, stale-nonce or manifest")
-	flags.StringVar(&f.accel, "accel", "", "`ACCEL`: kvm or tcg (default: kvm where it works)")
+	flags.StringVar(&f.accel, "accel", "", "run the VM under `ACCEL`, kvm or tcg (default: kvm where it works)")
 	return cmd
 }
 

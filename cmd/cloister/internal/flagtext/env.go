@@ -60,6 +60,7 @@ func envLine(env map[string]string, line string) error {
 	if name = strings.TrimSpace(name); !ok {
 		return Variable(env, name)
 	}
+	commented := strings.Contains(value, " #") || strings.Contains(value, "\t#")
 	value = strings.TrimSpace(value)
 	if value != "" && (value[0] == '"' || value[0] == '\'') {
 		inside, rest, closed := strings.Cut(value[1:], value[:1])
@@ -67,6 +68,9 @@ func envLine(env map[string]string, line string) error {
 			return errors.New("a quoted value must end at its next quote, on the same line")
 		}
 		value = inside
+	} else if commented {
+		// Docker would keep it and a shell would drop it.
+		return errors.New(`" #" may or may not start a comment here: put the value in quotes`)
 	}
 	return Variable(env, name+"="+value)
 }

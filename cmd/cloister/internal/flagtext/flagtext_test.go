@@ -80,7 +80,8 @@ func TestEnvFileAsPeopleSaveIt(t *testing.T) {
 	}
 	for content, want := range map[string]string{
 		"A=1\nKEY=\"hunter2\n": "env:2: a quoted value", "hunter2 is it\n": "env:1: want NAME=VALUE",
-		"=hunter2": "env:1: want NAME=VALUE", string(wide[2:]): "save it as UTF-8",
+		"A=hunter2 # old": "env:1: \" #\" may or may not",
+		"=hunter2":        "env:1: want NAME=VALUE", string(wide[2:]): "save it as UTF-8",
 	} {
 		writeFile(t, "env", content)
 		if err := EnvFile(map[string]string{}, "env"); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "hunter2") {

@@ -21,6 +21,9 @@ const (
 // Simulated reports whether p's evidence is signed by software, not hardware.
 func (p Platform) Simulated() bool { return p == SimSNP || p == SimTDX }
 
+// Confidential reports whether p hides a guest's memory from its host.
+func (p Platform) Confidential() bool { return p == SNP || p == TDX }
+
 // Hex is a byte string that prints, and encodes as JSON, in lower-case hex.
 type Hex []byte
 

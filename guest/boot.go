@@ -52,6 +52,9 @@ func boot() (platform, error) {
 	if err != nil {
 		return platform{}, err
 	}
+	if err := p.open(); err != nil {
+		return platform{}, err
+	}
 	if err := loadModules("root"); err != nil {
 		return platform{}, err
 	}

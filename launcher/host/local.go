@@ -28,7 +28,7 @@ type Local struct {
 	Accel string
 	// CacheDir remembers whether KVM works.
 	CacheDir string
-	// SimulatorDir holds the root that signs simulated evidence.
+	// SimulatorDir holds the roots of simulated evidence and of TPMs.
 	SimulatorDir string
 }
 
@@ -38,8 +38,8 @@ func (l *Local) Check(spec Spec) error {
 	if err := doctor.Require(spec.Platform); err != nil {
 		return err
 	}
-	if _, ok := simulated[spec.Platform]; !ok {
-		return fmt.Errorf("platform %q cannot be launched by this version, which has sim-snp and sim-tdx", spec.Platform)
+	if err := l.checkPlatform(spec); err != nil {
+		return err
 	}
 	if l.Accel != "" && l.Accel != vmm.KVM && l.Accel != vmm.TCG {
 		return fmt.Errorf("unknown accelerator %q: use kvm or tcg", l.Accel)
@@ -53,7 +53,7 @@ func (l *Local) Check(spec Spec) error {
 func (s Spec) config(accel string) vmm.Config {
 	return vmm.Config{
 		Platform: s.Platform, Manifest: s.Manifest, Accel: accel, CPUs: s.CPUs, Memory: s.Memory,
-		Firmware: s.Firmware, Kernel: s.Kernel, Initrd: s.Initrd, RootDisk: s.RootDisk, Cmdline: s.Cmdline,
+		Firmware: s.Firmware, Kernel: s.Kernel, Initrd: s.Initrd, RootDisk: s.RootDisk, Cmdline: s.Cmdline, TPMMakerDir: s.tpmMakerDir,
 	}
 }
 
@@ -61,6 +61,9 @@ func (s Spec) config(accel string) vmm.Config {
 func (l *Local) Launch(ctx context.Context, spec Spec) (VM, error) {
 	if err := l.Check(spec); err != nil {
 		return nil, err
+	}
+	if !spec.Platform.Simulated() {
+		return l.launchMeasured(ctx, spec)
 	}
 	simulator := startSimulator(l.SimulatorDir, spec)
 	vm, err := l.bootFastest(ctx, spec)

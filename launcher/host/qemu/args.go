@@ -15,22 +15,39 @@ const emulatedCPU = "max,la57=off,erms=off,fsrm=off,pclmulqdq=off"
 
 // args gives the guest a disk, to which the link is added. There is no NIC,
 // display, console or monitor, and QEMU creates no file.
-func args(c vmm.Config) []string {
-	cpu := "host"
+func args(c vmm.Config) []string { return platformOf(c).args(c) }
+
+func (p platform) args(c vmm.Config) []string {
 	if c.Accel == vmm.TCG {
-		cpu = emulatedCPU
+		p.cpu = emulatedCPU
 	}
-	return []string{
+	var objects []string
+	size := fmt.Sprintf("%dM", c.Memory>>20)
+	if p.memory != "" {
+		objects, p.machine = append(objects, "-object", p.memory+",id=ram,size="+size), p.machine+",memory-backend=ram"
+	}
+	if p.guest != "" {
+		objects, p.machine = append(objects, "-object", p.guest), p.machine+",confidential-guest-support=guest"
+	}
+	return append(objects,
 		"-nodefaults", "-no-user-config", "-display", "none", "-no-reboot",
 		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny",
-		"-accel", c.Accel, "-cpu", cpu, "-smp", strconv.Itoa(c.CPUs), "-m", fmt.Sprintf("%dM", c.Memory>>20),
-		"-machine", "q35,sata=off,smbus=off,usb=off,i8042=off,vmport=off,smm=off,dump-guest-core=off,mem-merge=off",
+		"-accel", c.Accel, "-cpu", p.cpu, "-smp", strconv.Itoa(c.CPUs), "-m", size,
+		"-machine", "q35,sata=off,smbus=off,usb=off,i8042=off,vmport=off,smm=off,dump-guest-core=off,mem-merge=off"+p.machine,
 		"-bios", c.Firmware, "-kernel", c.Kernel, "-initrd", c.Initrd, "-append", c.Cmdline,
-		// A doubled comma is a comma, and not the start of another option.
-		"-blockdev", "driver=file,node-name=root,read-only=on,locking=off,filename=" + strings.ReplaceAll(c.RootDisk, ",", ",,"),
-		"-device", "virtio-blk-pci,drive=root" + virtioOptions(c),
-	}
+		"-blockdev", "driver=file,node-name=root,read-only=on,locking=off,filename="+escape(c.RootDisk),
+		"-device", "virtio-blk-pci,drive=root"+virtioOptions(c),
+	)
 }
 
-// virtioOptions ends every virtio device, the link's too.
-func virtioOptions(vmm.Config) string { return ",disable-legacy=on,romfile=" }
+// escape doubles each comma, which is then not the start of another option.
+func escape(value string) string { return strings.ReplaceAll(value, ",", ",,") }
+
+// virtioOptions ends every virtio device, the link's too. An option ROM would be
+// measured, and a device can reach only the memory that an encrypted guest shares.
+func virtioOptions(c vmm.Config) string {
+	if c.Platform.Confidential() {
+		return ",disable-legacy=on,iommu_platform=on,romfile="
+	}
+	return ",disable-legacy=on,romfile="
+}

@@ -35,7 +35,7 @@ func (VMM) Check(c vmm.Config) error {
 }
 
 // Start starts QEMU.
-func (v VMM) Start(_ context.Context, c vmm.Config) (vmm.Machine, error) {
+func (v VMM) Start(ctx context.Context, c vmm.Config) (vmm.Machine, error) {
 	path, err := Find()
 	if err != nil {
 		return nil, err
@@ -47,22 +47,22 @@ func (v VMM) Start(_ context.Context, c vmm.Config) (vmm.Machine, error) {
 	defer func() { _ = link.file.Close() }()
 	cmd := exec.Command(path, append(args(c), link.args(virtioOptions(c))...)...)
 	cmd.ExtraFiles = []*os.File{link.file}
-	process, err := vmm.Spawn("QEMU", cmd)
+	process, err := spawn(ctx, cmd, c)
 	if err != nil {
 		link.close()
 		return nil, err
 	}
-	return &machine{Process: process, link: link}, nil
+	return &machine{child: process, link: link}, nil
 }
 
 type machine struct {
-	*vmm.Process
+	*child
 	link *link
 }
 
 func (m *machine) Link() (net.Conn, error) { return m.link.connect(m.Done()) }
 
 func (m *machine) Kill() {
-	m.Process.Kill()
+	m.child.Kill()
 	m.link.close()
 }

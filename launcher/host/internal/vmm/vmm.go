@@ -29,6 +29,8 @@ type Config struct {
 	// Firmware, Kernel, Initrd and RootDisk are paths.
 	Firmware, Kernel, Initrd, RootDisk string
 	Cmdline                            string
+	// TPMMakerDir holds the root that certifies a TPM's key.
+	TPMMakerDir string
 }
 
 // A VMM starts machines.

@@ -1,0 +1,51 @@
+package host
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/launcher/host/internal/doctor"
+	"github.com/cloister/cloister/launcher/host/internal/swtpm"
+	"github.com/cloister/cloister/launcher/host/internal/vmm"
+)
+
+// Hardware returns the confidential platform that this machine can launch, or "".
+func Hardware() attest.Platform {
+	for _, platform := range []attest.Platform{attest.SNP, attest.TDX} {
+		if doctor.Require(platform) == nil {
+			return platform
+		}
+	}
+	return ""
+}
+
+func (l *Local) checkPlatform(spec Spec) error {
+	switch {
+	case spec.Platform.Simulated():
+		return nil
+	case spec.Fault != "":
+		return fmt.Errorf("a fault can be rehearsed only on a simulated platform, which %s is not", spec.Platform)
+	case spec.Platform == attest.TPM:
+		_, err := swtpm.Find()
+		return err
+	case !spec.Platform.Confidential():
+		return fmt.Errorf("there is no platform %q: choose snp, tdx, tpm, sim-snp or sim-tdx", spec.Platform)
+	case l.Accel == vmm.TCG:
+		return fmt.Errorf("%s cannot be emulated: it needs kvm", spec.Platform)
+	}
+	return nil
+}
+
+// launchMeasured starts a VM that gets its evidence without this process.
+func (l *Local) launchMeasured(ctx context.Context, spec Spec) (VM, error) {
+	exact := *l
+	if spec.tpmMakerDir = l.SimulatorDir; spec.Platform.Confidential() {
+		exact.Accel = vmm.KVM
+	}
+	vm, err := exact.bootFastest(ctx, spec)
+	if err != nil {
+		return nil, err
+	}
+	return vm, nil
+}

@@ -1,0 +1,79 @@
+package qemu
+
+import (
+	"context"
+	"fmt"
+	"os/exec"
+
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/sim"
+	"github.com/cloister/cloister/launcher/host/internal/swtpm"
+	"github.com/cloister/cloister/launcher/host/internal/vmm"
+)
+
+// A child is QEMU, with its TPM if the platform has one.
+type child struct {
+	*vmm.Process
+	tpm *swtpm.TPM
+}
+
+func spawn(ctx context.Context, cmd *exec.Cmd, c vmm.Config) (_ *child, err error) {
+	ch := new(child)
+	if c.Platform == attest.TPM {
+		if ch.tpm, err = addTPM(ctx, cmd, c); err != nil {
+			return nil, err
+		}
+		defer func() { _ = ch.tpm.Socket.Close() }()
+	}
+	if ch.Process, err = vmm.Spawn("QEMU", cmd); err != nil && ch.tpm != nil {
+		ch.tpm.Kill()
+	}
+	return ch, err
+}
+
+// Kill returns when both are gone.
+func (ch *child) Kill() {
+	if ch.Process.Kill(); ch.tpm != nil {
+		ch.tpm.Kill()
+	}
+}
+
+// addTPM starts a TPM and attaches it to cmd.
+func addTPM(ctx context.Context, cmd *exec.Cmd, c vmm.Config) (*swtpm.TPM, error) {
+	maker, err := sim.OpenTPMMaker(c.TPMMakerDir)
+	if err != nil {
+		return nil, err
+	}
+	kernel, err := unpatchedKernel(ctx, cmd.Path, c.Kernel)
+	if err != nil {
+		return nil, err
+	}
+	tpm, err := swtpm.Start(ctx, c.Manifest, maker.Certify)
+	if err != nil {
+		return nil, err
+	}
+	cmd.Args = append(append(cmd.Args, kernel...),
+		"-chardev", fmt.Sprintf("socket,id=swtpm,fd=%d", 3+len(cmd.ExtraFiles)),
+		"-tpmdev", "emulator,id=tpm,chardev=swtpm", "-device", "tpm-crb,tpmdev=tpm,ppi=off")
+	cmd.ExtraFiles = append(cmd.ExtraFiles, tpm.Socket)
+	return tpm, nil
+}
+
+// unpatchedKernel returns the arguments by which the firmware gets the kernel as
+// it is. QEMU writes the initrd's address into the header of the one that -kernel
+// names, so its measurement would vary with the size of memory. OVMF prefers a
+// second, untouched copy, which QEMU offers by itself from version 10.
+func unpatchedKernel(ctx context.Context, qemu, kernel string) ([]string, error) {
+	var major int
+	out, err := exec.CommandContext(ctx, qemu, "-version").Output()
+	if err == nil {
+		_, err = fmt.Sscanf(string(out), "QEMU emulator version %d.", &major)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("ask %s for its version: %w", qemu, err)
+	}
+	if major >= 10 {
+		return nil, nil
+	}
+	return []string{"-fw_cfg", "name=etc/boot/kernel,file=" + escape(kernel)}, nil
+}

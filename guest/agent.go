@@ -2,7 +2,7 @@
 
 // Package guest is the agent: PID 1 of the VM, and the only program in it that
 // an owner trusts. It proves what it is, accepts the one manifest that the VM
-// was launched for, runs that workload confined, and powers off.
+// was launched for, runs that workload confined, and ends the VM.
 package guest
 
 import (
@@ -30,7 +30,8 @@ func Main() {
 	}
 	// There is no console. Whoever may know of an error has been told of it.
 	_ = run()
-	_ = unix.Reboot(unix.LINUX_REBOOT_CMD_POWER_OFF)
+	// A reset ends the VM under every VMM. Firecracker has no way to power off.
+	_ = unix.Reboot(unix.LINUX_REBOOT_CMD_RESTART)
 	os.Exit(1) // the kernel panics, which also ends the VM
 }
 
@@ -107,7 +108,7 @@ func (a *agent) serve(connections net.Listener) error {
 		if err = s.run(); err != nil {
 			_ = conn.Send(failure(err))
 		}
-		// The host ends the VM once the owner has read everything. Powering off
+		// The host ends the VM once the owner has read everything. Ending it
 		// before that would lose what is still on its way.
 		_, _ = connections.Accept()
 		return err

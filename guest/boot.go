@@ -15,20 +15,6 @@ import (
 	"github.com/cloister/cloister/guest/internal/sys"
 )
 
-// openLink opens the virtio-serial port to the host. It comes before all else,
-// since there is no other way to report a failure.
-func openLink() (*os.File, error) {
-	unix.Umask(0o022)
-	if err := sys.Mount("devtmpfs", "/dev", unix.MS_NOSUID|unix.MS_NOEXEC, ""); err != nil {
-		return nil, err
-	}
-	port, err := awaitDevice("/dev/vport*p1")
-	if err != nil {
-		return nil, err
-	}
-	return os.OpenFile(port, os.O_RDWR, 0)
-}
-
 // awaitDevice waits for a driver that finds its devices in the background.
 func awaitDevice(pattern string) (string, error) {
 	for deadline := time.Now().Add(20 * time.Second); time.Now().Before(deadline); time.Sleep(2 * time.Millisecond) {

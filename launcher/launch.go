@@ -25,9 +25,23 @@ func (p *plan) checkLaunch() error {
 	if p.Runner != nil {
 		return nil
 	}
-	local := &host.Local{Accel: p.Accel, CacheDir: filepath.Join(p.Dirs.Cache, "accel"), SimulatorDir: p.Dirs.Simulator()}
+	local := p.local()
 	p.Runner = local
-	return local.Check(host.Spec{Platform: p.job.Platform, Fault: p.job.Fault, Memory: p.manifest.Limits.Memory})
+	return local.Check(host.Spec{Platform: p.job.Platform, Fault: p.job.Fault, CPUs: p.manifest.Limits.CPUs, Memory: p.manifest.Limits.Memory})
+}
+
+func (c *Client) local() *host.Local {
+	return &host.Local{VMM: c.VMM, Accel: c.Accel, CacheDir: filepath.Join(c.Dirs.Cache, "accel"), SimulatorDir: c.Dirs.Simulator()}
+}
+
+// Diagnose says what this machine can launch, and what it lacks for the rest. It
+// starts no VM and uses no network.
+func (c *Client) Diagnose() (host.Diagnosis, error) {
+	c, err := c.withDefaults()
+	if err != nil {
+		return host.Diagnosis{}, err
+	}
+	return c.local().Diagnose(), nil
 }
 
 // launch tells the host the digest, the sizes and the files to boot, and no more.

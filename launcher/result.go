@@ -45,6 +45,7 @@ type Result struct {
 
 	Platform  attest.Platform `json:"platform"`
 	Simulated bool            `json:"simulated"`
+	VMM       string          `json:"vmm,omitempty"`
 	Accel     string          `json:"accel,omitempty"`
 	// Manifest is the manifest's digest, and RootHash the image's.
 	Manifest attest.Hex `json:"manifest,omitempty"`

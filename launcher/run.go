@@ -20,9 +20,11 @@ type Client struct {
 	// Agent is the path of the cloister-guest program. If empty it is looked for
 	// in $CLOISTER_GUEST, beside this program, and on the PATH.
 	Agent string
+	// VMM is "firecracker", or "qemu", which is the default. A Runner ignores it.
+	VMM string
 	// Accel is "kvm", "tcg", or empty for KVM where it works. A Runner ignores it.
 	Accel string
-	// Runner starts VMs, and need not be trusted. Nil means QEMU on this machine.
+	// Runner starts VMs, and need not be trusted. Nil means a VMM on this machine.
 	Runner host.Runner
 	// Progress, if set, hears what is taking time. A total of 0 is unknown.
 	Progress func(what string, done, total int64)
@@ -60,7 +62,7 @@ func (c *Client) run(ctx context.Context, job Job, r *Result) (err error) {
 	if err != nil {
 		return fmt.Errorf("launch: %w", err)
 	}
-	r.Accel = vm.Accel()
+	r.VMM, r.Accel = vm.VMM(), vm.Accel()
 	// Ending the VM ends whichever step is waiting for it.
 	defer context.AfterFunc(ctx, vm.Destroy)()
 	defer func() {

@@ -41,6 +41,7 @@ func (p *pretender) Launch(_ context.Context, spec host.Spec) (host.VM, error) {
 }
 
 func (p *pretender) Dial() (net.Conn, error) { return p.near, nil }
+func (*pretender) VMM() string               { return "none" }
 func (*pretender) Accel() string             { return "none" }
 
 func (p *pretender) Destroy() {

@@ -29,6 +29,7 @@ func main() {
 	root.AddCommand(
 		runCommand(),
 		setupCommand(),
+		doctorCommand(),
 		imageCommand(),
 		verifyCommand(),
 		inspectCommand(),

@@ -18,7 +18,7 @@ import (
 
 type runFlags struct {
 	jobFlags
-	policy, out, report, fault, accel string
+	policy, out, report, fault, vmm, accel string
 }
 
 func runCommand() *cobra.Command {
@@ -42,6 +42,7 @@ The exit status is the workload's, or: 123 attestation or release refused, 124 t
 	flags.StringVar(&f.report, "report", "", "write outcome, checks, times and usage to `FILE`, as JSON")
 	flags.StringVar(&f.fault, "simulate-fault", "", "rehearse a refusal of `KIND`: measurement, signature, debug, old-tcb, stale-nonce or manifest")
 	flags.StringVar(&f.accel, "accel", "", "run the VM under `ACCEL`, kvm or tcg (default: kvm where it works)")
+	flags.StringVar(&f.vmm, "vmm", "", "run the VM in `VMM`: qemu, or firecracker for a simulated platform (default: qemu)")
 	return cmd
 }
 
@@ -93,7 +94,7 @@ func (f *runFlags) attend(ctx context.Context, job launcher.Job) (*launcher.Resu
 	job.Started = func(r launcher.Result) {
 		signals.Forward()
 		if progress.Clear(); r.Simulated {
-			say(fmt.Sprintf("simulated run (%s, %s): the guest is verified, but not hidden from this host", r.Platform, r.Accel))
+			say(fmt.Sprintf("simulated run (%s, %s, %s): the guest is verified, but not hidden from this host", r.Platform, r.VMM, r.Accel))
 		}
 		if f.interactive && f.terminal {
 			keyboard.Raw()
@@ -104,7 +105,7 @@ func (f *runFlags) attend(ctx context.Context, job launcher.Job) (*launcher.Resu
 		keyboard.Restore()
 	}
 	client := newClient()
-	client.Accel = f.accel
+	client.VMM, client.Accel = f.vmm, f.accel
 	result, err := client.Run(ctx, job)
 	if interrupt, ok := errors.AsType[console.Interrupt](err); ok {
 		result.ExitStatus = interrupt.ExitStatus()

@@ -1,17 +1,82 @@
 package host
 
 import (
+	"context"
 	"crypto/sha256"
 	"fmt"
 	"io"
 	"os"
 	"path/filepath"
 	"regexp"
+	"time"
 
 	"github.com/cloister/cloister/launcher/host/internal/vmm"
-	"github.com/cloister/cloister/launcher/host/qemu"
 	"github.com/cloister/cloister/launcher/internal/cache"
 )
+
+// headStart is how long an untried KVM boots alone. Working KVM needs about a second.
+const headStart = 3 * time.Second
+
+// An accelChoice picks QEMU's accelerator by real boots, since on some hosts
+// /dev/kvm opens and then hangs every guest.
+type accelChoice struct {
+	memo      accelMemo
+	kvmOpens  bool
+	headStart time.Duration
+	boot      func(ctx context.Context, accel string, vsock bool) (*localVM, error)
+}
+
+// start boots with the accelerator asked for, or else with the best one. Only a
+// KVM that has been seen to work is trusted with vsock.
+func (a accelChoice) start(ctx context.Context, asked string) (vm *localVM, err error) {
+	switch seen := a.memo.recall(); {
+	case asked == vmm.TCG, asked == "" && (!a.kvmOpens || seen == vmm.TCG):
+		return a.boot(ctx, vmm.TCG, false)
+	case seen == vmm.KVM:
+		if vm, err = a.boot(ctx, vmm.KVM, true); err != nil && ctx.Err() == nil {
+			a.memo.forget()
+		}
+		return vm, err
+	case asked == vmm.KVM:
+		vm, err = a.boot(ctx, vmm.KVM, false)
+	default:
+		vm, err = a.probe(ctx)
+	}
+	// If nothing boots, KVM is not to blame.
+	if err == nil {
+		a.memo.remember(vm.accel)
+	}
+	return vm, err
+}
+
+// probe lets emulation race a KVM that is slow or has failed. A time limit would
+// mistake a busy machine's KVM for a broken one.
+func (a accelChoice) probe(ctx context.Context) (*localVM, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	var kvm *localVM
+	kvmDone := make(chan struct{})
+	go func() {
+		defer close(kvmDone)
+		if kvm, _ = a.boot(ctx, vmm.KVM, false); kvm != nil {
+			cancel()
+		}
+	}()
+	select {
+	case <-kvmDone:
+	case <-time.After(a.headStart):
+	}
+	tcg, err := a.boot(ctx, vmm.TCG, false)
+	cancel()
+	<-kvmDone
+	if kvm == nil {
+		return tcg, err
+	}
+	if tcg != nil {
+		tcg.Destroy()
+	}
+	return kvm, nil
+}
 
 // An accelMemo is the path of a file that holds the accelerator which worked.
 // Its name changes with the kernel, the processor and QEMU, so a cache that is
@@ -31,7 +96,7 @@ func hostIdentity() string {
 		_ = f.Close()
 		identity += string(regexp.MustCompile(`(?m)^flags.*`).Find(first))
 	}
-	path, _ := qemu.Find()
+	path, _ := vmm.FindQEMU()
 	if info, err := os.Stat(path); err == nil {
 		identity += fmt.Sprint(path, info.Size(), info.ModTime().Unix())
 	}
@@ -52,3 +117,5 @@ func (m accelMemo) remember(accel string) {
 		_ = cache.WriteFile(string(m), []byte(accel), 0o644)
 	}
 }
+
+func (m accelMemo) forget() { _ = os.Remove(string(m)) }

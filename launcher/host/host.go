@@ -36,6 +36,8 @@ type Runner interface {
 type VM interface {
 	// Dial connects to the agent. The connection is neither private nor authentic.
 	Dial() (net.Conn, error)
+	// VMM is "qemu" or "firecracker".
+	VMM() string
 	// Accel is "kvm" or "tcg".
 	Accel() string
 	// Destroy returns when the VM is gone. It may be called more than once, and

@@ -1,6 +1,7 @@
 package host
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,23 +11,24 @@ import (
 	"github.com/hashicorp/yamux"
 
 	"github.com/cloister/cloister/guest/wire"
+	"github.com/cloister/cloister/launcher/host/firecracker"
 	"github.com/cloister/cloister/launcher/host/internal/doctor"
 	"github.com/cloister/cloister/launcher/host/internal/vmm"
 	"github.com/cloister/cloister/launcher/host/qemu"
 )
 
-const (
-	// A guest boots in a few seconds, but an emulated one shares its cores.
-	bootLimit = 3 * time.Minute
-	// Working KVM needs about a second.
-	probeLimit = 5 * time.Second
-)
+// A guest boots in a few seconds, but an emulated one shares its cores.
+const bootLimit = 3 * time.Minute
 
-// Local runs each VM as one QEMU process, a child of this one.
+var monitors = map[string]vmm.VMM{vmm.QEMU: qemu.VMM{}, vmm.Firecracker: firecracker.VMM{}}
+
+// Local runs each VM in a process of its own, a child of this one.
 type Local struct {
+	// VMM is "firecracker", or "qemu", which is the default.
+	VMM string
 	// Accel is "kvm", "tcg", or empty for KVM where it has been seen to work.
 	Accel string
-	// CacheDir remembers whether KVM works.
+	// CacheDir remembers whether KVM works, and holds Firecracker's files during a boot.
 	CacheDir string
 	// SimulatorDir holds the roots of simulated evidence and of TPMs.
 	SimulatorDir string
@@ -41,19 +43,32 @@ func (l *Local) Check(spec Spec) error {
 	if err := l.checkPlatform(spec); err != nil {
 		return err
 	}
-	if l.Accel != "" && l.Accel != vmm.KVM && l.Accel != vmm.TCG {
-		return fmt.Errorf("unknown accelerator %q: use kvm or tcg", l.Accel)
-	}
 	if err := spec.Fault.check(); err != nil {
 		return err
 	}
-	return qemu.VMM{}.Check(spec.config(l.Accel))
+	monitor, ok := monitors[l.vmm()]
+	if !ok {
+		return fmt.Errorf("unknown VMM %q: use qemu or firecracker", l.VMM)
+	}
+	if l.Accel != "" && l.Accel != vmm.KVM && l.Accel != vmm.TCG {
+		return fmt.Errorf("unknown accelerator %q: use kvm or tcg", l.Accel)
+	}
+	if err := monitor.Check(l.config(spec)); err != nil {
+		return err
+	}
+	if l.VMM == vmm.Firecracker || l.Accel == vmm.KVM {
+		return l.system().Require(doctor.KVM)
+	}
+	return nil
 }
 
-func (s Spec) config(accel string) vmm.Config {
+func (l *Local) vmm() string { return cmp.Or(l.VMM, vmm.QEMU) }
+
+func (l *Local) config(s Spec) vmm.Config {
 	return vmm.Config{
-		Platform: s.Platform, Manifest: s.Manifest, Accel: accel, CPUs: s.CPUs, Memory: s.Memory,
-		Firmware: s.Firmware, Kernel: s.Kernel, Initrd: s.Initrd, RootDisk: s.RootDisk, Cmdline: s.Cmdline, TPMMakerDir: s.tpmMakerDir,
+		Platform: s.Platform, Manifest: s.Manifest, Accel: l.Accel, CPUs: s.CPUs, Memory: s.Memory,
+		Firmware: s.Firmware, Kernel: s.Kernel, Initrd: s.Initrd, RootDisk: s.RootDisk, Cmdline: s.Cmdline,
+		Scratch: l.CacheDir, TPMMakerDir: s.tpmMakerDir,
 	}
 }
 
@@ -78,40 +93,32 @@ func (l *Local) Launch(ctx context.Context, spec Spec) (VM, error) {
 	return vm, nil
 }
 
-// bootFastest finds out by a real boot whether KVM works, since on some hosts
-// /dev/kvm opens and then hangs every guest.
 func (l *Local) bootFastest(ctx context.Context, spec Spec) (*localVM, error) {
-	if l.Accel != "" {
-		return boot(ctx, spec, l.Accel, bootLimit)
+	start := func(ctx context.Context, accel string, vsock bool) (*localVM, error) {
+		c := l.config(spec)
+		c.Accel, c.Vsock = accel, vsock
+		return boot(ctx, l.vmm(), c)
 	}
-	if vmm.MayOpen("/dev/kvm") != nil {
-		return boot(ctx, spec, vmm.TCG, bootLimit)
+	if l.VMM == vmm.Firecracker {
+		return start(ctx, vmm.KVM, false)
 	}
-	memo := newAccelMemo(l.CacheDir)
-	if accel := memo.recall(); accel != "" {
-		return boot(ctx, spec, accel, bootLimit)
-	}
-	vm, err := boot(ctx, spec, vmm.KVM, probeLimit)
-	if err != nil && ctx.Err() == nil {
-		vm, err = boot(ctx, spec, vmm.TCG, bootLimit)
-	}
-	// If both fail, KVM is not to blame.
-	if err == nil {
-		memo.remember(vm.accel)
-	}
-	return vm, err
+	choice := accelChoice{memo: newAccelMemo(l.CacheDir), kvmOpens: vmm.MayOpen(vmm.KVMDevice) == nil, headStart: headStart, boot: start}
+	return choice.start(ctx, l.Accel)
 }
 
 type localVM struct {
-	machine vmm.Machine
-	mux     *yamux.Session
-	accel   string
+	machine    vmm.Machine
+	mux        *yamux.Session
+	vmm, accel string
 }
 
-func boot(ctx context.Context, spec Spec, accel string, limit time.Duration) (*localVM, error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("the guest did not boot under %s within %v", accel, limit))
+func boot(ctx context.Context, monitor string, c vmm.Config) (*localVM, error) {
+	if ctx.Err() != nil {
+		return nil, context.Cause(ctx)
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, bootLimit, fmt.Errorf("the guest did not boot under %s with %s within %v", monitor, c.Accel, bootLimit))
 	defer cancel()
-	machine, err := qemu.VMM{}.Start(ctx, spec.config(accel))
+	machine, err := monitors[monitor].Start(ctx, c)
 	if err != nil {
 		return nil, err
 	}
@@ -124,7 +131,7 @@ func boot(ctx context.Context, spec Spec, accel string, limit time.Duration) (*l
 		machine.Kill()
 		return nil, err
 	}
-	return &localVM{machine: machine, mux: mux, accel: accel}, nil
+	return &localVM{machine: machine, mux: mux, vmm: monitor, accel: c.Accel}, nil
 }
 
 func openLink(machine vmm.Machine) (*yamux.Session, error) {
@@ -153,6 +160,8 @@ func openLink(machine vmm.Machine) (*yamux.Session, error) {
 var ErrDiedBooting = errors.New("the guest died while booting")
 
 func (v *localVM) Dial() (net.Conn, error) { return v.mux.Open() }
+
+func (v *localVM) VMM() string { return v.vmm }
 
 func (v *localVM) Accel() string { return v.accel }
 

@@ -22,6 +22,16 @@ type link struct {
 	close   func()
 }
 
+// newLink falls back on a serial port, which needs no permission and no driver.
+func newLink(c vmm.Config) (*link, error) {
+	if c.Vsock && !vmm.SerialOnly() && vmm.MayOpen(vmm.VsockDevice) == nil {
+		if l, err := vsockLink(); err == nil {
+			return l, nil
+		}
+	}
+	return serialLink()
+}
+
 // serialLink is a virtio-serial port on a socket pair, which has no name that
 // anyone else could connect to.
 func serialLink() (*link, error) {

@@ -2,9 +2,7 @@
 package qemu
 
 import (
-	"cmp"
 	"context"
-	"fmt"
 	"net"
 	"os"
 	"os/exec"
@@ -15,32 +13,22 @@ import (
 // A VMM is QEMU, as a host.Local drives it.
 type VMM struct{}
 
-// Find returns the path of QEMU.
-func Find() (string, error) {
-	name := cmp.Or(os.Getenv("CLOISTER_QEMU"), "qemu-system-x86_64")
-	path, err := exec.LookPath(name)
-	if err != nil {
-		return "", fmt.Errorf("QEMU (%s) was not found: install it with \"sudo apt-get install qemu-system-x86\", or set CLOISTER_QEMU to its path", name)
-	}
-	return path, nil
-}
-
 // Check reports why c cannot be started.
 func (VMM) Check(c vmm.Config) error {
 	if err := vmm.CheckHost(c.Memory); err != nil {
 		return err
 	}
-	_, err := Find()
+	_, err := vmm.FindQEMU()
 	return err
 }
 
 // Start starts QEMU.
-func (v VMM) Start(ctx context.Context, c vmm.Config) (vmm.Machine, error) {
-	path, err := Find()
+func (VMM) Start(ctx context.Context, c vmm.Config) (vmm.Machine, error) {
+	path, err := vmm.FindQEMU()
 	if err != nil {
 		return nil, err
 	}
-	link, err := serialLink()
+	link, err := newLink(c)
 	if err != nil {
 		return nil, err
 	}

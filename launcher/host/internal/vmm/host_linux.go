@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"os/exec"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -40,8 +41,11 @@ func SocketPair() (net.Conn, *os.File, error) {
 	return conn, theirs, nil
 }
 
-// childAttributes gives a child its own session, so that Ctrl-C reaches the
+// bindToParent also gives a child its own session, so that Ctrl-C reaches the
 // workload by way of its owner and does not end the VM under it.
-func childAttributes() *syscall.SysProcAttr {
-	return &syscall.SysProcAttr{Setsid: true, Pdeathsig: syscall.SIGKILL}
+func bindToParent(cmd *exec.Cmd) {
+	if cmd.SysProcAttr == nil {
+		cmd.SysProcAttr = new(syscall.SysProcAttr)
+	}
+	cmd.SysProcAttr.Setsid, cmd.SysProcAttr.Pdeathsig = true, syscall.SIGKILL
 }

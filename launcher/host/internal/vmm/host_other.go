@@ -6,7 +6,7 @@ import (
 	"errors"
 	"net"
 	"os"
-	"syscall"
+	"os/exec"
 )
 
 var errNotLinux = errors.New("VMs can be launched only on Linux")
@@ -20,4 +20,4 @@ func MayOpen(string) error { return errNotLinux }
 // SocketPair always fails.
 func SocketPair() (net.Conn, *os.File, error) { return nil, nil, errNotLinux }
 
-func childAttributes() *syscall.SysProcAttr { return nil }
+func bindToParent(*exec.Cmd) {}

@@ -14,18 +14,20 @@ import (
 type Process struct {
 	name   string
 	cmd    *exec.Cmd
-	stderr head
+	output head
 	done   chan struct{} // closed once cmd is reaped
 }
 
-// Spawn starts cmd, which messages call name. It sets cmd's environment,
-// standard error and process attributes.
+// Spawn starts cmd, which messages call name. It sets cmd's environment and
+// standard error, and its standard output unless it has one.
 func Spawn(name string, cmd *exec.Cmd) (*Process, error) {
 	p := &Process{name: name, cmd: cmd, done: make(chan struct{})}
 	// The owner's environment may hold secrets, and a guest may break into its VMM.
 	cmd.Env = []string{"PATH=" + os.Getenv("PATH")}
-	cmd.Stderr = &p.stderr
-	cmd.SysProcAttr = childAttributes()
+	if cmd.Stderr = &p.output; cmd.Stdout == nil {
+		cmd.Stdout = cmd.Stderr
+	}
+	bindToParent(cmd)
 	cmd.WaitDelay = time.Second
 
 	started := make(chan error)
@@ -64,7 +66,7 @@ func (p *Process) Failure() error {
 	if p.cmd.ProcessState.Success() {
 		return nil
 	}
-	return fmt.Errorf("%s failed (%v): %s", p.name, p.cmd.ProcessState, cmp.Or(strings.TrimSpace(string(p.stderr)), "it gave no reason"))
+	return fmt.Errorf("%s failed (%v): %s", p.name, p.cmd.ProcessState, cmp.Or(strings.TrimSpace(string(p.output)), "it gave no reason"))
 }
 
 // head keeps the start of what is written to it. A guest can make its VMM log without end.

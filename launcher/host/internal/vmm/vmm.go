@@ -18,19 +18,35 @@ const (
 	TCG = "tcg"
 )
 
+// The VMMs.
+const (
+	QEMU        = "qemu"
+	Firecracker = "firecracker"
+)
+
+// The host's devices.
+const (
+	KVMDevice   = "/dev/kvm"
+	VsockDevice = "/dev/vhost-vsock"
+)
+
 // A Config describes a VM.
 type Config struct {
 	Platform attest.Platform
 	// Manifest is the digest that a platform with a root of trust binds at launch.
 	Manifest manifest.Bytes32
 	Accel    string
-	CPUs     int
-	Memory   int64
+	// Vsock allows the host kernel's vsock as the link, where that is permitted.
+	Vsock  bool
+	CPUs   int
+	Memory int64
 	// Firmware, Kernel, Initrd and RootDisk are paths.
 	Firmware, Kernel, Initrd, RootDisk string
 	Cmdline                            string
 	// TPMMakerDir holds the root that certifies a TPM's key.
 	TPMMakerDir string
+	// Scratch is a folder in which a VMM that needs files may make its own.
+	Scratch string
 }
 
 // A VMM starts machines.
@@ -53,6 +69,10 @@ type Machine interface {
 	// than once, and while other calls are in progress.
 	Kill()
 }
+
+// SerialOnly reports whether the operator keeps guests off the host kernel's
+// vsock, on which other services may listen.
+func SerialOnly() bool { return os.Getenv("CLOISTER_VSOCK") == "off" }
 
 // QuoteSocket is where Intel's Quote Generation Service listens.
 func QuoteSocket() string { return cmp.Or(os.Getenv("CLOISTER_QGS"), "/var/run/tdx-qgs/qgs.socket") }

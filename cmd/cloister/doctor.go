@@ -1,0 +1,76 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/cloister/cloister/launcher/host"
+)
+
+func doctorCommand() *cobra.Command {
+	var asJSON bool
+	cmd := &cobra.Command{
+		Use:   "doctor [CAPABILITY...]",
+		Short: "Say what this machine can run, and what it lacks for the rest",
+		Long: `Say what this machine can run and, for each thing that it cannot, the missing piece and its cure.
+No VM is started and no network is used.
+
+Given capabilities, it reports only on those, and exits 1 if any is unavailable. They are the
+platforms, and kvm, vsock, firecracker and jailer.`,
+		Example: "  cloister doctor\n  cloister doctor --json snp",
+		RunE: func(cmd *cobra.Command, wanted []string) error {
+			d, err := newClient().Diagnose()
+			if err != nil {
+				return err
+			}
+			if d.Capabilities, err = only(d.Capabilities, wanted); err != nil {
+				return err
+			}
+			if asJSON {
+				err = writeJSON(cmd.OutOrStdout(), d)
+			} else {
+				err = writeDiagnosis(cmd.OutOrStdout(), d)
+			}
+			if err == nil && len(wanted) > 0 && slices.ContainsFunc(d.Capabilities, func(c host.Capability) bool { return !c.Available }) {
+				return &exitError{status: 1}
+			}
+			return err
+		},
+	}
+	cmd.Flags().BoolVar(&asJSON, "json", false, "write JSON")
+	return cmd
+}
+
+// only returns the wanted capabilities, or all if none is named.
+func only(all []host.Capability, wanted []string) ([]host.Capability, error) {
+	var names []string
+	for _, c := range all {
+		names = append(names, c.Name)
+	}
+	for _, name := range wanted {
+		if !slices.Contains(names, name) {
+			return nil, fmt.Errorf("unknown capability %q: use one of %s", name, strings.Join(names, ", "))
+		}
+	}
+	return slices.DeleteFunc(all, func(c host.Capability) bool { return len(wanted) > 0 && !slices.Contains(wanted, c.Name) }), nil
+}
+
+func writeDiagnosis(w io.Writer, d host.Diagnosis) error {
+	var b strings.Builder
+	for _, c := range d.Capabilities {
+		if c.Available {
+			fmt.Fprintf(&b, "%-12s yes  %s\n", c.Name, c.Note)
+		}
+		label := fmt.Sprintf("%-12s no ", c.Name)
+		for _, lack := range c.Missing {
+			fmt.Fprintf(&b, "%-16s  %s: %s\n%18scure: %s\n", label, lack.Piece, lack.Problem, "", lack.Cure)
+			label = ""
+		}
+	}
+	_, err := io.WriteString(w, printable(b.String()))
+	return err
+}

@@ -1,0 +1,82 @@
+package firecracker
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"os/exec"
+
+	"github.com/cloister/cloister/launcher/host/internal/vmm"
+)
+
+// The names in a VM's folder. Firecracker is told them as they stand here, so
+// they hold inside a jail and outside, and a long path cannot overflow a socket's.
+const (
+	apiName    = "api.sock"
+	vsockName  = "vsock"
+	kernelName = "vmlinux"
+	initrdName = "initrd"
+	diskName   = "root.disk"
+)
+
+// guestCID can be the same for all: a VM's vsock is a socket in its own folder,
+// and none of the host kernel's. It is also the port that the agent calls.
+const guestCID = 3
+
+// Start starts Firecracker.
+func (VMM) Start(ctx context.Context, c vmm.Config) (_ vmm.Machine, err error) {
+	program, jailer, err := vmm.FindFirecracker()
+	if err != nil {
+		return nil, err
+	}
+	dir, err := newFolder(c.Scratch)
+	if err != nil {
+		return nil, fmt.Errorf("make a folder for Firecracker: %w", err)
+	}
+	defer func() {
+		if err != nil {
+			dir.remove()
+		}
+	}()
+	args := []string{"--api-sock", apiName, "--level", "Error"}
+	cmd, user := exec.Command(program, args...), -1
+	root := "root"
+	if jailer != "" {
+		j := newJail(jailer, program, dir.path)
+		cmd, user, root = j.command(args), j.user, j.root()
+	}
+	if cmd.Dir, err = dir.enter(root); err != nil {
+		return nil, err
+	}
+	if err := dir.furnish(c); err != nil {
+		return nil, err
+	}
+	listener, err := dir.listen(fmt.Sprintf("%s_%d", vsockName, guestCID), user)
+	if err != nil {
+		return nil, err
+	}
+	// Only we and Firecracker can enter the folder, so whoever calls is the guest.
+	// By then Firecracker has every file open, and the folder can go.
+	m := &machine{call: vmm.Expect(listener, func(net.Conn) bool { return true }, dir.remove)}
+	if m.Process, err = vmm.Spawn("Firecracker", cmd); err != nil {
+		m.call.Close()
+		return nil, err
+	}
+	if err := m.configure(ctx, dir.short(apiName), c); err != nil {
+		m.Kill()
+		return nil, err
+	}
+	return m, nil
+}
+
+type machine struct {
+	*vmm.Process
+	call *vmm.Call
+}
+
+func (m *machine) Link() (net.Conn, error) { return m.call.Wait(m.Done()) }
+
+func (m *machine) Kill() {
+	m.Process.Kill()
+	m.call.Close()
+}

@@ -24,7 +24,7 @@ func isolated() *syscall.SysProcAttr {
 	}
 }
 
-// Possible says why this machine cannot run Build, before anything is fetched.
+// Possible says why this machine cannot run Build, before its packages are fetched.
 func Possible() error {
 	// No such program can exist, so ENOTDIR shows that each step before exec worked.
 	_, err := syscall.ForkExec("/dev/null/none", nil, &syscall.ProcAttr{Sys: isolated()})

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/spf13/cobra"
@@ -9,13 +10,14 @@ import (
 )
 
 func setupCommand() *cobra.Command {
-	var lock, packages, platform, firmware string
+	var kernel, lock, packages, platform, firmware string
 	cmd := &cobra.Command{
 		Use:   "setup",
 		Short: "Build, update or repair the guest bundle",
 		Long: `Build the firmware, kernel, initrd and default image from Debian's signed packages.
 "cloister run" does that on first use. Run setup again to take Debian's updates, or to repair the cache.`,
 		Example: `  cloister setup
+  cloister setup --kernel slim
   cloister setup --lock lock.json --packages debs`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -27,6 +29,7 @@ func setupCommand() *cobra.Command {
 				return err
 			}
 			options.Lock, options.Packages, options.Platform, options.Firmware = lock, packages, platform, firmware
+			options.Kernel = cmp.Or(kernel, options.Kernel)
 			if !progress.Live() {
 				options.Progress = logStages()
 			}
@@ -39,6 +42,7 @@ func setupCommand() *cobra.Command {
 			return err
 		},
 	}
+	cmd.Flags().StringVar(&kernel, "kernel", "", "`KIND` of kernel: stock (the default), or slim, which is hardened and takes minutes to compile")
 	cmd.Flags().StringVar(&lock, "lock", "", "rebuild exactly the bundle that the lock `FILE` records")
 	cmd.Flags().StringVar(&packages, "packages", "", "save the packages in `DIR`; with --lock, read them from there")
 	cmd.Flags().StringVar(&platform, "platform", "", "also fetch the firmware of `PLATFORM`: snp, tdx or tpm")

@@ -22,6 +22,9 @@ import (
 // build makes the Debian part from the packages that plan names, and puts it in
 // the cache unless accept, which may be nil, refuses its record.
 func (b *builder) build(ctx context.Context, plan lock, accept func(lock) error) (lock, error) {
+	if err := b.compile(ctx, plan.Packages); err != nil {
+		return lock{}, err
+	}
 	work, err := cache.MkdirTemp(b.Dir)
 	if err != nil {
 		return lock{}, err
@@ -32,7 +35,7 @@ func (b *builder) build(ctx context.Context, plan lock, accept func(lock) error)
 		return lock{}, err
 	}
 
-	trees, discard, err := b.unpack(ctx, work, plan.Packages.all())
+	trees, discard, err := b.unpack(ctx, work, plan.Packages.unpacked())
 	defer discard()
 	if err != nil {
 		return lock{}, err
@@ -93,14 +96,19 @@ func (b *builder) buildBoot(out string, l *lock, firmwareFiles, kernelFiles root
 		return err
 	}
 
-	l.KernelVersion = strings.TrimPrefix(l.Packages.Kernel.Name, "linux-image-")
+	var kernel []byte
+	if l.Packages.kernelKind() == Slim {
+		kernel, l.KernelVersion, err = b.slimKernel(l.Packages)
+	} else {
+		l.KernelVersion = strings.TrimPrefix(l.Packages.Kernel.Name, "linux-image-")
+		kernel, err = kernelFiles.Read("boot/vmlinuz-" + l.KernelVersion)
+	}
+	if err != nil {
+		return err
+	}
 	var major, minor int
 	if _, err := fmt.Sscanf(l.KernelVersion, "%d.%d", &major, &minor); err != nil || major < 6 || major == 6 && minor < 12 {
 		return fmt.Errorf("%s is not Linux 6.12 or later", l.Packages.Kernel.Name)
-	}
-	kernel, err := kernelFiles.Read("boot/vmlinuz-" + l.KernelVersion)
-	if err != nil {
-		return err
 	}
 	if l.Kernel, err = put(out, kernelName, kernel); err != nil {
 		return err

@@ -23,6 +23,9 @@ type Options struct {
 	Dir string
 	// Agent is the path of cloister-guest, a static linux/amd64 program.
 	Agent string
+	// Kernel is [Stock] or [Slim]. If it is empty, the kernel is that of Lock, or
+	// else Stock. Only Setup compiles a slim kernel, and needs a user namespace to.
+	Kernel string
 
 	// Platform, if it is "snp", "tdx" or "tpm", has its firmware fetched too.
 	Platform string
@@ -59,6 +62,8 @@ type Bundle struct {
 	LockFile string
 	// KernelVersion is as "uname -r" prints it.
 	KernelVersion string
+	// KernelKind is [Stock] or [Slim].
+	KernelKind string
 
 	record lock
 	// ovmf is the firmware of Options.Platform, if that has its own.
@@ -95,6 +100,7 @@ func newBundle(dir string, l lock) *Bundle {
 		Image:         &image.Disk{Path: filepath.Join(base, imageName), RootHash: l.ImageRootHash, Blocks: l.ImageBlocks},
 		LockFile:      filepath.Join(dir, lockName),
 		KernelVersion: l.KernelVersion,
+		KernelKind:    l.Packages.kernelKind(),
 		record:        l,
 	}
 }
@@ -139,7 +145,7 @@ func (b *Bundle) Check() error {
 		err = errors.Join(err, b.ovmf.File.Check(b.ovmf.path))
 	}
 	if err != nil {
-		return fmt.Errorf("%w: \"cloister setup\" repairs it", err)
+		return fmt.Errorf("%w: %q repairs it", err, b.record.Packages.setupCommand())
 	}
 	return nil
 }

@@ -48,9 +48,13 @@ type selection struct {
 	Firmware debian.Package   `json:"firmware"`
 	Kernel   debian.Package   `json:"kernel"`
 	Image    []debian.Package `json:"image"`
+	// Toolchain compiles a slim kernel, whose source is then Kernel.
+	Toolchain []debian.Package `json:"toolchain,omitempty"`
 }
 
-func (s selection) all() []debian.Package {
+func (s selection) all() []debian.Package { return s.withToolchain(s.unpacked()) }
+
+func (s selection) unpacked() []debian.Package {
 	return append([]debian.Package{s.Firmware, s.Kernel}, s.Image...)
 }
 

@@ -6,6 +6,7 @@ import (
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/launcher/bundle/internal/debian"
 	"github.com/cloister/cloister/launcher/bundle/internal/rootfs"
+	"github.com/cloister/cloister/launcher/bundle/internal/slim"
 )
 
 // cmdline returns the kernel's command line. It is measured, so the platform
@@ -29,6 +30,8 @@ type recipe struct {
 	// Modules has the groups that the agent loads by name. Within one they are
 	// loaded in this order, each after what it depends on.
 	Modules map[string][]string
+	// SlimKernel, if set, identifies the build that replaces Debian's kernel.
+	SlimKernel string
 
 	ImagePackages []string
 	// Without lists dependencies that only maintainer scripts use.
@@ -77,7 +80,12 @@ func (r recipe) choose(x *debian.Index) (s selection, err error) {
 	if s.Firmware, err = x.Lookup(r.FirmwarePackage); err != nil {
 		return s, err
 	}
-	if s.Kernel, err = x.Target(r.KernelMetapackage); err != nil {
+	if r.SlimKernel != "" {
+		s.Kernel, s.Toolchain, err = slim.Choose(x)
+	} else {
+		s.Kernel, err = x.Target(r.KernelMetapackage)
+	}
+	if err != nil {
 		return s, err
 	}
 	s.Image, err = x.Resolve(r.ImagePackages, r.Without)

@@ -18,11 +18,16 @@ import (
 )
 
 func (s *store) open(ctx context.Context) (*Bundle, error) {
-	ovmf, err := s.firmware(ctx)
+	b := s.ready()
+	if b == nil {
+		if err := s.refuseToCompile(); err != nil {
+			return nil, err
+		}
+	}
+	ovmf, err := s.outer().firmware(ctx)
 	if err != nil {
 		return nil, err
 	}
-	b := s.ready()
 	if b == nil {
 		if b, err = s.update(ctx, false); err != nil {
 			return nil, err
@@ -33,7 +38,7 @@ func (s *store) open(ctx context.Context) (*Bundle, error) {
 }
 
 func (s *store) setup(ctx context.Context) (*Bundle, error) {
-	ovmf, err := s.firmware(ctx)
+	ovmf, err := s.outer().firmware(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -42,7 +47,7 @@ func (s *store) setup(ctx context.Context) (*Bundle, error) {
 		return nil, err
 	}
 	b.ovmf = ovmf
-	return b, s.withCure(s.exchangeFirmware(ctx))
+	return b, s.outer().withCure(s.outer().exchangeFirmware(ctx))
 }
 
 // ready returns the bundle if the cache has it whole.
@@ -185,7 +190,7 @@ func (b *builder) refresh(ctx context.Context, thorough bool) (lock, error) {
 			return old, nil
 		}
 		if err := b.reproduce(ctx, old); err != nil {
-			return lock{}, fmt.Errorf("the guest bundle is damaged (\"cloister setup\" can replace it with newer packages): %w", err)
+			return lock{}, fmt.Errorf("the guest bundle is damaged (%q can replace it with newer packages): %w", old.Packages.setupCommand(), err)
 		}
 		return old, nil
 	}

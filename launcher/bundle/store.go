@@ -22,6 +22,7 @@ import (
 //	lock                  held while anything is written
 //	packages/             Debian's files, verified
 //	ovmf-HASH             the firmware of a platform that has been used
+//	slim/                 the same again, for bundles with the slim kernel
 //	current-RECIPE        names a Debian part
 //	debian-HASH/          a Debian part, named after its record
 //	    record.json, firmware.bin, vmlinuz, modules.cpio, image.disk
@@ -48,8 +49,9 @@ const (
 
 type store struct {
 	Options
-	recipe recipe
-	keys   func() (openpgp.EntityList, error)
+	recipe   recipe
+	keys     func() (openpgp.EntityList, error)
+	compiler compiler
 }
 
 func newStore(o Options) (s *store, err error) {
@@ -66,7 +68,8 @@ func newStore(o Options) (s *store, err error) {
 	if o.Warn == nil {
 		o.Warn = func(string) {}
 	}
-	return &store{Options: o, recipe: trixie, keys: debian.Keys}, nil
+	s = &store{Options: o, recipe: trixie, keys: debian.Keys}
+	return s, s.chooseKernel()
 }
 
 // A fileCheck is debian.Blob.Present, which is quick, or debian.Blob.Check.

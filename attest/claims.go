@@ -201,7 +201,7 @@ const (
 // TDXClaims are the fields of a TDX quote that Claims itself does not hold.
 type TDXClaims struct {
 	// TDAttributes is in wire order. The fields that follow decode it; any of
-	// bits 0 to 7, which Intel calls "TD under debug", sets Claims.Debug.
+	// bits 0 to 15, Intel's "under debug" and "under profiling", sets Claims.Debug.
 	TDAttributes  Hex  `json:"td_attributes"`
 	SEPTVEDisable bool `json:"sept_ve_disable"` // bit 28: the host cannot cause #VE on private memory
 	Migratable    bool `json:"migratable"`      // bit 29
@@ -216,12 +216,19 @@ type TDXClaims struct {
 	SeamAttributes Hex `json:"seam_attributes"`
 	QEISVSVN       int `json:"qe_isvsvn"`
 
-	// BodyType is 2 (TDX 1.0) or 3 (TDX 1.5) in a version 5 quote, else zero.
+	// BodyType is 2 (TDX 1.0), 3 (TDX 1.5) or 4 (TDX 1.5, extended) in a version
+	// 5 quote, else zero.
 	BodyType int `json:"body_type,omitempty"`
-	// TEETCBSVN2 and MRServiceTD exist in body type 3 only. MRServiceTD is not
+	// TEETCBSVN2 and MRServiceTD exist from body type 3. MRServiceTD is not
 	// zero when a service TD, such as a migration TD, is bound to the guest.
 	TEETCBSVN2  Hex `json:"tee_tcb_svn2,omitempty"`
 	MRServiceTD Hex `json:"mrservicetd,omitempty"`
+	// These exist in body type 4. ServiceTDExt is the rest of that body, as it
+	// stands: the service TDs of a guest that can migrate, and its first host.
+	VMID         Hex `json:"vmid,omitempty"`
+	TDID         Hex `json:"td_id,omitempty"`
+	DevInfo      Hex `json:"devinfo,omitempty"`
+	ServiceTDExt Hex `json:"servtd_ext,omitempty"`
 
 	// These come from the PCK certificate. PPID identifies the platform.
 	FMSPC            Hex   `json:"fmspc"`

@@ -192,7 +192,7 @@ func tdxClaims(q *tdx.Quote) Claims {
 	own := func(b []byte) Hex { return slices.Clone(b) }
 	attributes := Bits(binary.LittleEndian.Uint64(q.TDAttributes))
 	return Claims{
-		Product: q.PCK.Product(), Version: int(q.Version), Signer: "pck", Debug: attributes&0xff != 0,
+		Product: q.PCK.Product(), Version: int(q.Version), Signer: "pck", Debug: attributes&0xffff != 0,
 		Measurement: own(q.MRTD), ReportData: own(q.ReportData), HostData: own(q.MRConfigID),
 		RTMRs: []Hex{own(q.RTMRs[0]), own(q.RTMRs[1]), own(q.RTMRs[2]), own(q.RTMRs[3])},
 		TDX: &TDXClaims{
@@ -202,6 +202,7 @@ func tdxClaims(q *tdx.Quote) Claims {
 			TEETCBSVN: own(q.TEETCBSVN), MRSeam: own(q.MRSeam), MRSignerSeam: own(q.MRSignerSeam),
 			SeamAttributes: own(q.SeamAttributes), QEISVSVN: q.QE.SVN(),
 			BodyType: int(q.BodyType), TEETCBSVN2: own(q.TEETCBSVN2), MRServiceTD: own(q.MRServiceTD),
+			VMID: own(q.VMID), TDID: own(q.TDID), DevInfo: own(q.DevInfo), ServiceTDExt: own(q.ServiceTDExt),
 			FMSPC: own(q.PCK.FMSPC), PPID: own(q.PCK.PPID),
 			PCKSGXComponents: slices.Clone(q.PCK.Components[:]), PCKPCESVN: q.PCK.PCESVN,
 		},

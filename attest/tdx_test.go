@@ -329,7 +329,7 @@ func TestTDXStatus(t *testing.T) {
 }
 
 func TestTDXAttributes(t *testing.T) {
-	for bit, want := range map[int][4]bool{0: {true}, 4: {true}, 28: {1: true}, 29: {2: true}, 30: {}, 63: {3: true}} {
+	for bit, want := range map[int][4]bool{0: {true}, 4: {true}, 15: {true}, 16: {}, 28: {1: true}, 29: {2: true}, 30: {}, 63: {3: true}} {
 		m := newTDXMachine()
 		m.quote.TDAttributes = binary.LittleEndian.AppendUint64(nil, 1<<bit)
 		c := m.evidence(t).Claims()
@@ -337,6 +337,35 @@ func TestTDXAttributes(t *testing.T) {
 			t.Errorf("bit %d sets %v", bit, got)
 		}
 	}
+}
+
+// The offsets are those of Intel's sgx_report2_body_v1_5_ex_t.
+func TestTDXExtendedBody(t *testing.T) {
+	m := newTDXMachine()
+	m.version5(tdx.BodyTDX15Ex)
+	m.quote.VMID, m.quote.TDID, m.quote.DevInfo, m.quote.ServiceTDExt = []byte{1}, []byte{2}, []byte{3}, []byte{4}
+	m.quote.TEETCBSVN2 = []byte{mint.ModuleSVN - 1, 1, 2}
+	e := m.evidence(t)
+	r := verify(t, trusting(m.intel.Root.Cert), e)
+	wantOutcome(t, r, "", "")
+	body, c := e.Bytes()[54:], r.Claims.TDX
+	got, want := []Hex{c.VMID, c.TDID, c.DevInfo, c.ServiceTDExt}, []Hex{body[648:649], body[649:681], body[681:729], body[729:885]}
+	for i := range want {
+		if !bytes.Equal(got[i], want[i]) || want[i][0] != byte(i+1) {
+			t.Errorf("field %d is %v, want %v", i, got[i], want[i])
+		}
+	}
+	if !r.Genuine || c.BodyType != 4 || r.Claims.TCBStatus != OutOfDate {
+		t.Errorf("genuine %v, body type %d, %s", r.Genuine, c.BodyType, r.Claims.TCBStatus)
+	}
+}
+
+func TestTDXChainWithNoLineEndBetweenCertificates(t *testing.T) {
+	m := newTDXMachine()
+	quote, files := m.sign()
+	// The line ends move to the end of the chain, so that every length holds.
+	joined := bytes.ReplaceAll(quote[:len(quote)-1], []byte("-----\n-----BEGIN"), []byte("----------BEGIN"))
+	wantOutcome(t, verify(t, trusting(m.intel.Root.Cert), parse(t, append(joined, "\n\n\x00"...), files...)), "", "")
 }
 
 func TestTDXIsRefusedWithAnyByteChanged(t *testing.T) {

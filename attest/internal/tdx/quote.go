@@ -24,11 +24,14 @@ const (
 	TEEType       = 0x81
 	BodyTDX10     = 2
 	BodyTDX15     = 3
+	BodyTDX15Ex   = 4
 	DataPCKChain  = 5
 	DataQEReport  = 6
 	QEReportSize  = 384
 	IntelVendorID = "\x93\x9a\x72\x33\xf7\x9c\x4c\xa9\x94\x0a\x0d\xb3\x95\x7f\x06\x07"
 )
+
+var bodySizes = map[uint16]uint32{BodyTDX10: 584, BodyTDX15: 648, BodyTDX15Ex: 885}
 
 // SimulatedUserData is the header's user data in a simulated quote. The mark is
 // signed, so it cannot be added or removed.
@@ -57,7 +60,8 @@ type Body struct {
 	MRTD, MRConfigID, MROwner, MROwnerConfig        []byte
 	RTMRs                                           [4][]byte
 	ReportData                                      []byte
-	TEETCBSVN2, MRServiceTD                         []byte // BodyTDX15 only
+	TEETCBSVN2, MRServiceTD                         []byte // from BodyTDX15
+	VMID, TDID, DevInfo, ServiceTDExt               []byte // from BodyTDX15Ex
 }
 
 // A Field is one member of a Body and its length.
@@ -75,8 +79,11 @@ func (b *Body) Fields(bodyType uint16) []Field {
 		{&b.RTMRs[0], 48}, {&b.RTMRs[1], 48}, {&b.RTMRs[2], 48}, {&b.RTMRs[3], 48},
 		{&b.ReportData, 64},
 	}
-	if bodyType == BodyTDX15 {
+	if bodyType >= BodyTDX15 {
 		fields = append(fields, Field{&b.TEETCBSVN2, 16}, Field{&b.MRServiceTD, 48})
+	}
+	if bodyType >= BodyTDX15Ex {
+		fields = append(fields, Field{&b.VMID, 1}, Field{&b.TDID, 32}, Field{&b.DevInfo, 48}, Field{&b.ServiceTDExt, 156})
 	}
 	return fields
 }
@@ -129,8 +136,8 @@ func Parse(b []byte) (*Quote, error) {
 	if q.Version == 5 {
 		q.BodyType = c.U16()
 		size := c.U32()
-		if ok := q.BodyType == BodyTDX10 && size == 584 || q.BodyType == BodyTDX15 && size == 648; !ok && !c.Short() {
-			return nil, fmt.Errorf("TDX quote body of type %d and %d bytes is not supported, only types 2 and 3", q.BodyType, size)
+		if want, ok := bodySizes[q.BodyType]; (!ok || size != want) && !c.Short() {
+			return nil, fmt.Errorf("TDX quote body of type %d and %d bytes is not supported, only types 2 to 4", q.BodyType, size)
 		}
 	}
 	for _, f := range q.Fields(q.BodyType) {
@@ -168,6 +175,8 @@ func (q *Quote) parseSignatureData(b []byte) error {
 		return fmt.Errorf("it holds data of type %d in place of the PCK certificate chain; the host needs its PCK certificate", innerType)
 	}
 
+	// A host joins the certificates itself, and some put no line end between.
+	chain = bytes.ReplaceAll(chain, []byte("----------BEGIN"), []byte("-----\n-----BEGIN"))
 	var certs [3]*x509.Certificate
 	var err error
 	for i := range certs {

@@ -34,14 +34,13 @@ func certName(c *x509.Certificate) string {
 // have it, and prefers one that is in date. It works from the root down, so it
 // never computes with a key that an attacker chose.
 func (r *run) vendorPath(leaf *x509.Certificate, candidates []*x509.Certificate, a pki.Anchors) (found path) {
-	memo := &r.verifier.memo
 	for i, ca := range slices.Concat(a.Intermediates, candidates) {
 		if !pki.Names(ca, leaf.RawIssuer, nil) {
 			continue
 		}
 		pinned := i < len(a.Intermediates)
 		for _, root := range a.Roots {
-			if !ca.Equal(root) && pki.Names(root, ca.RawIssuer, nil) && (pinned || memo.Issued(ca, root)) && memo.Issued(leaf, ca) {
+			if !ca.Equal(root) && pki.Names(root, ca.RawIssuer, nil) && (pinned || r.issued(ca, root)) && r.issued(leaf, ca) {
 				if found = (path{leaf, ca, root}); r.expired(found) == "" {
 					return found
 				}
@@ -96,7 +95,7 @@ func (r *run) checkSupplied(root *x509.Certificate, issued ...*x509.Certificate)
 	}
 	for _, c := range r.with.certs {
 		poses := slices.ContainsFunc(known, func(k *x509.Certificate) bool { return pki.Names(k, c.RawSubject, c.SubjectKeyId) })
-		if poses && !slices.ContainsFunc(known, c.Equal) && !r.verifier.memo.Issued(c, root) {
+		if poses && !slices.ContainsFunc(known, c.Equal) && !r.issued(c, root) {
 			actual = fmt.Sprintf("a copy of %s is not signed by %s", certName(c), certName(root))
 		}
 	}
@@ -145,8 +144,12 @@ func (r *run) checkRevocation(needs ...crlNeed) bool {
 		name := certName(n.issuer)
 		issuers = append(issuers, name)
 		absence := r.obtain(n.request, func(with *companions) bool {
-			current, _, _ := r.crls(with, n.issuer)
-			return current != nil
+			// A cached list that has expired still shows what it revoked.
+			current, authentic, _ := r.crls(with, n.issuer)
+			return current != nil || slices.ContainsFunc(n.subjects, func(c *x509.Certificate) bool {
+				crl, _ := listed(authentic, c)
+				return crl != nil
+			})
 		})
 		current, authentic, fault := r.crls(&r.with, n.issuer)
 		switch {

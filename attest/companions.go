@@ -98,7 +98,8 @@ func (c *companions) count() int {
 		len(c.publics) + len(c.keys) + len(c.pcrs) + len(c.damaged)
 }
 
-// plus returns the union, and changes neither operand.
+// plus returns the union, and changes neither operand. It keeps one copy of a
+// certificate, so that repeats do not multiply the signatures to be tried.
 func (c companions) plus(d companions) companions {
 	c.certs = slices.Clip(c.certs)
 	for _, cert := range d.certs {

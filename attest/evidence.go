@@ -55,7 +55,7 @@ func Parse(data []byte) (*Evidence, error) {
 	if err != nil {
 		return nil, err
 	}
-	e.with = f.with
+	e.with = e.with.plus(f.with)
 	return e, nil
 }
 

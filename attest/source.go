@@ -8,9 +8,10 @@ import "context"
 type Source interface {
 	// Fetch returns the files that answer r, in any form that Attach reads.
 	//
-	// usable reports whether files are authentic and in date, by which a cache
-	// can tell what to keep and when to look further. Fetch may call it only
-	// from the calling goroutine and with no lock held, as it can call Fetch.
+	// usable reports whether files are authentic and settle the question, by
+	// which a cache can tell what to keep and when to look further. Fetch may
+	// call it only from the calling goroutine and with no lock held, as it can
+	// call Fetch.
 	Fetch(ctx context.Context, r Request, usable func(files [][]byte) bool) ([][]byte, error)
 }
 

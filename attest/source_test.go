@@ -139,6 +139,36 @@ func TestExpiryEndsACachedList(t *testing.T) {
 	attest.WantOutcome(t, later(m.url), "tcb_info qe_identity crl_valid not_revoked tcb_level?", "was revoked")
 }
 
+// Were the list only absent, a policy that waives that would accept the key.
+func TestAnExpiredCachedListStillRevokes(t *testing.T) {
+	s, revoking := attest.GeneratedTDX(t)
+	s.Files["pck_crl.der"] = revoking
+	e, cache := attest.MustParse(t, s.Evidence), t.TempDir()
+	attest.WantOutcome(t, attest.MustVerify(t, fetching(t, s, newMirror(t, s.Files).url, cache), e), "not_revoked", "")
+	v := fetching(t, s, "", cache)
+	at := v.Now().AddDate(0, 2, 0)
+	v.Now = func() time.Time { return at }
+	r := attest.MustVerify(t, v, e)
+	if attest.WantOutcome(t, r, "tcb_info? qe_identity? crl_present? crl_valid not_revoked tcb_level?", "was revoked"); r.Genuine {
+		t.Error("genuine")
+	}
+}
+
+func TestCollateralIssuedDuringTheFetch(t *testing.T) {
+	s, _ := attest.GeneratedTDX(t)
+	m := newMirror(t, s.Files)
+	v := fetching(t, s, m.url, "")
+	issued := v.Now().AddDate(0, -1, 0)
+	clock := issued.Add(-time.Second)
+	v.Now = func() time.Time {
+		if m.requests() != nil {
+			clock = issued
+		}
+		return clock
+	}
+	attest.WantOutcome(t, attest.MustVerify(t, v, attest.MustParse(t, s.Evidence)), "", "")
+}
+
 func TestABadMirrorCannotPoisonTheCache(t *testing.T) {
 	s, _ := attest.GeneratedTDX(t)
 	m, e, cache := newMirror(t, s.Files), attest.MustParse(t, s.Evidence), t.TempDir()

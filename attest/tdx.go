@@ -34,7 +34,7 @@ func (r *run) verifyTDX(q *tdx.Quote, anchors pki.Anchors) bool {
 	var fault string
 	if pck.Subject.CommonName != tdx.NamePCK || ca == "" {
 		fault = fmt.Sprintf("%s under %s is not a PCK certificate", certName(pck), certName(q.CA))
-	} else if p != nil && !q.Root.Equal(p.root()) && !r.verifier.memo.Issued(q.Root, p.root()) {
+	} else if p != nil && !q.Root.Equal(p.root()) && !r.issued(q.Root, p.root()) {
 		fault = "the root in the quote is forged"
 	}
 	if !r.checkVendorPath(p, pck, "Intel", fault) {
@@ -101,12 +101,11 @@ func (r *run) checkDocument(name string, q *tdx.Quote, root *x509.Certificate) s
 
 // bestDocument picks, of the sound documents that apply, the latest evaluation.
 func (r *run) bestDocument(with *companions, kind string, applies func(*tdx.Document) bool, root *x509.Certificate) (best signedDocument) {
-	memo := &r.verifier.memo
 	var signers []*x509.Certificate
 	noSigner := true
 	for _, c := range with.certs {
 		if c.Subject.CommonName == tdx.NameTCBSigning {
-			if noSigner = false; memo.Issued(c, root) {
+			if noSigner = false; r.issued(c, root) {
 				signers = append(signers, c)
 			}
 		}
@@ -124,7 +123,7 @@ func (r *run) bestDocument(with *companions, kind string, applies func(*tdx.Docu
 		for _, c := range signers {
 			// Intel has renewed this certificate with the same key.
 			if (signer == nil || r.expired(path{signer}) != "") &&
-				memo.Signed("document", c, func() bool { return d.SignedBy(c) }, d.Signed, d.Signature) {
+				r.verifier.memo.Signed("document", c, func() bool { return d.SignedBy(c) }, d.Signed, d.Signature) {
 				signer = c
 			}
 		}

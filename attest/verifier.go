@@ -42,10 +42,7 @@ func (v *Verifier) Verify(ctx context.Context, e *Evidence) (*Result, error) {
 	if e == nil || e.Platform() == "" {
 		return nil, errors.New("no evidence to verify")
 	}
-	r := &run{ctx: ctx, verifier: v, now: time.Now(), with: e.with}
-	if v.Now != nil {
-		r.now = v.Now()
-	}
+	r := &run{ctx: ctx, verifier: v, now: v.now(), with: e.with, links: map[link]bool{}}
 	r.Platform = e.Platform()
 	r.Simulated = r.Platform.Simulated()
 
@@ -66,6 +63,13 @@ func (v *Verifier) Verify(ctx context.Context, e *Evidence) (*Result, error) {
 	return &result, nil
 }
 
+func (v *Verifier) now() time.Time {
+	if v.Now == nil {
+		return time.Now()
+	}
+	return v.Now()
+}
+
 // A run is one verification.
 type run struct {
 	Result
@@ -73,6 +77,21 @@ type run struct {
 	verifier *Verifier
 	now      time.Time
 	with     companions // grows as the Source answers
+	// links answers issued. The memo keeps good signatures only, and hostile
+	// evidence can have one bad certificate tried for each of its many leaves.
+	links map[link]bool
+}
+
+type link struct{ cert, issuer *x509.Certificate }
+
+// issued reports whether issuer signed cert.
+func (r *run) issued(cert, issuer *x509.Certificate) bool {
+	ok, known := r.links[link{cert, issuer}]
+	if !known {
+		ok = r.verifier.memo.Issued(cert, issuer)
+		r.links[link{cert, issuer}] = ok
+	}
+	return ok
 }
 
 func (r *run) anchors(pinned func() pki.Anchors) pki.Anchors {
@@ -132,7 +151,11 @@ func (r *run) obtain(req Request, enough func(*companions) bool) (absence string
 		}
 		return r.with.plus(fetched)
 	}
-	files, err := r.verifier.Source.Fetch(r.ctx, req, func(files [][]byte) bool { return enough(new(plus(files))) })
+	files, err := r.verifier.Source.Fetch(r.ctx, req, func(files [][]byte) bool {
+		// A fetch takes time, and what it brings may have been issued meanwhile.
+		r.now = r.verifier.now()
+		return enough(new(plus(files)))
+	})
 	if err != nil {
 		return fmt.Sprintf("%s, and %v", absence, err)
 	}

@@ -1,6 +1,7 @@
 package attest
 
 import (
+	"bytes"
 	"context"
 	"crypto/sha256"
 	"crypto/x509"
@@ -17,6 +18,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/cloister/cloister/attest/internal/mint"
 	"github.com/cloister/cloister/attest/internal/pki"
 	"github.com/cloister/cloister/attest/internal/snp"
 	"github.com/cloister/cloister/attest/internal/tdx"
@@ -148,6 +150,37 @@ func TestEveryCheckIsDocumented(t *testing.T) {
 	for _, name := range names {
 		if !strings.Contains(manual, "`"+name[1]+"`") {
 			t.Errorf("docs/checks.md does not describe %s", name[1])
+		}
+	}
+}
+
+// Allocations stand for signatures tried, and do not vary with the machine's load.
+func TestHostileCertificatesDoNotMultiplyTheWork(t *testing.T) {
+	for name, hostile := range map[string]func(n int) (*Verifier, [][]byte){
+		"leaves, and forged issuers": func(n int) (*Verifier, [][]byte) {
+			m := newSNPMachine(snp.Milan, snp.VCEK)
+			v := trusting(m.amd.ARK.Cert)
+			m.amd = must(mint.NewAMD(snp.Milan, snp.VCEK, "test", rsaKeys()[2], rsaKeys()[2], always))
+			parts := [][]byte{m.evidence(t).Bytes()}
+			for range n {
+				parts = append(parts, must(m.amd.Leaf(m.leaf, always)).Cert.Raw, must(m.amd.ARK.Issue(m.amd.ASK.Cert, m.amd.ASK.Key, always)).Cert.Raw)
+			}
+			return v, parts
+		},
+		"forged documents, and copies of their signer": func(n int) (*Verifier, [][]byte) {
+			m := newTDXMachine()
+			quote, files := m.sign()
+			forged := bytes.ReplaceAll(files[fileInfo], []byte("OutOfDate"), []byte("UpToDate"))
+			return trusting(m.intel.Root.Cert), append(slices.Repeat([][]byte{forged, m.intel.TCBSigner.Cert.Raw}, n), quote)
+		},
+	} {
+		work := func(n int) float64 {
+			v, parts := hostile(n)
+			e := parse(t, must(json.Marshal(parts)))
+			return testing.AllocsPerRun(1, func() { verify(t, v, e) })
+		}
+		if few, many := work(4), work(16); many > 5*few {
+			t.Errorf("%s: four times as many cost %.0f allocations, against %.0f", name, many, few)
 		}
 	}
 }

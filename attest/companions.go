@@ -119,7 +119,9 @@ func (c companions) plus(d companions) companions {
 func (c *companions) take(p unwrap.Part) bool {
 	switch {
 	case p.Members != nil:
-		c.keepPCRs(tpm.PCRsFromList(p.Members["pcrs"])) // and the other members are still to be seen
+		// These two leave other members still to be seen.
+		c.keepPCRs(tpm.PCRsFromList(p.Members["pcrs"]))
+		c.documents = append(c.documents, tdx.JoinDocuments(p.Members)...)
 		return keep(&c.documents, tdx.ParseDocument(p.Data, p.Members)) || c.keepPCRs(tpm.PCRsFromJSON(p.Members))
 	case p.Text:
 		return c.keepPCRs(tpm.PCRsFromText(p.Data))
@@ -170,6 +172,9 @@ func (c *companions) hasDamaged(crl bool, cert *x509.Certificate) bool {
 // starts with.
 func (c *companions) takeDER(b []byte) (taken bool) {
 	const sequence = 0x30
+	if content := fromPKCS7(b); content != nil {
+		b = content
+	}
 	for len(b) > 0 && b[0] == sequence {
 		var v asn1.RawValue
 		rest, _ := asn1.Unmarshal(b, &v) // on an error v is empty, and nothing below parses
@@ -188,4 +193,21 @@ func (c *companions) takeDER(b []byte) (taken bool) {
 		b, taken = rest, true
 	}
 	return taken
+}
+
+// fromPKCS7 returns the certificates and revocation lists of a .p7b bundle, or nil.
+func fromPKCS7(b []byte) []byte {
+	var bundle struct {
+		Type    asn1.ObjectIdentifier
+		Content struct {
+			Version       int
+			Digests, Data asn1.RawValue
+			Certs         asn1.RawValue `asn1:"optional,tag:0"`
+			CRLs          asn1.RawValue `asn1:"optional,tag:1"`
+		} `asn1:"explicit,tag:0"`
+	}
+	if _, err := asn1.Unmarshal(b, &bundle); err != nil {
+		return nil
+	}
+	return slices.Concat(bundle.Content.Certs.Bytes, bundle.Content.CRLs.Bytes)
 }

@@ -36,8 +36,9 @@ type Evidence struct {
 	quote  *tdx.Quote
 	tpm    *tpm.Quote
 
-	form string
-	with companions
+	form    string
+	ignored int
+	with    companions
 }
 
 // Parse reads an SEV-SNP report, a TDX quote or a TPM 2.0 quote, and any
@@ -113,6 +114,10 @@ func (e *Evidence) Bytes() []byte {
 // "JSON, base64, with a certificate table".
 func (e *Evidence) Form() string { return e.form }
 
+// Ignored counts the bytes after the report or quote that are neither padding
+// nor collateral. No signature covers them, and no check reads them.
+func (e *Evidence) Ignored() int { return e.ignored }
+
 // A finder collects what one input holds.
 type finder struct {
 	limit         int
@@ -120,6 +125,9 @@ type finder struct {
 	with          companions
 	// malformed is about something that is evidence, but cannot be read.
 	malformed error
+	// otherTPM is about a TPM structure of a kind that cannot be judged. Those
+	// come beside quotes, so it counts only if there is nothing else.
+	otherTPM error
 	// hclTDX notes an Azure structure whose TD report only its own host can check.
 	hclTDX bool
 }
@@ -145,7 +153,9 @@ func (f *finder) take(p unwrap.Part) bool {
 	}
 	if !p.Text {
 		taken, err := f.takeEvidence(p.Data, slices.Clip(p.Form))
-		if f.malformed == nil {
+		if errors.Is(err, tpm.ErrUnsupported) {
+			f.otherTPM = err
+		} else if f.malformed == nil {
 			f.malformed = err
 		}
 		if taken || err != nil {
@@ -157,13 +167,17 @@ func (f *finder) take(p unwrap.Part) bool {
 
 func (f *finder) takeEvidence(b []byte, form []string) (bool, error) {
 	// Azure's paravisor puts a header before the report, and claims after it.
-	const hclHeader = 32
-	if bytes.HasPrefix(b, []byte("HCLA")) && len(b) > hclHeader {
-		if b[hclHeader] == tdx.TEEType {
-			f.hclTDX = true
-			return true, nil
-		}
-		b, form = b[hclHeader:min(len(b), hclHeader+snp.Size)], append(form, "Azure HCL")
+	// AMD's firmware answers with a header as long: no error, and a report's size.
+	const header, firmwareAnswer = 32, "\x00\x00\x00\x00\xa0\x04\x00\x00"
+	switch {
+	case len(b) <= header:
+	case bytes.HasPrefix(b, []byte("HCLA")) && b[header] == tdx.TEEType:
+		f.hclTDX = true
+		return true, nil
+	case bytes.HasPrefix(b, []byte("HCLA")):
+		b, form = b[header:min(len(b), header+snp.Size)], append(form, "Azure HCL")
+	case bytes.HasPrefix(b, []byte(firmwareAnswer)):
+		b, form = b[header:], append(form, "firmware response")
 	}
 
 	e := new(Evidence)
@@ -184,7 +198,7 @@ func (f *finder) takeEvidence(b []byte, form []string) (bool, error) {
 	if len(form) == 0 {
 		form = []string{"raw binary"}
 	}
-	note, err := f.takeTrailer(rest)
+	note, err := f.takeTrailer(e, rest)
 	if note != "" {
 		form = append(form, note)
 	}
@@ -198,7 +212,7 @@ func (f *finder) takeEvidence(b []byte, form []string) (bool, error) {
 }
 
 // takeTrailer reads what follows a report or quote, and describes it.
-func (f *finder) takeTrailer(rest []byte) (string, error) {
+func (f *finder) takeTrailer(e *Evidence, rest []byte) (string, error) {
 	if len(rest) == 0 {
 		return "", nil
 	}
@@ -211,6 +225,7 @@ func (f *finder) takeTrailer(rest []byte) (string, error) {
 	if text := bytes.TrimLeft(rest, "\x00\r\n"); bytes.HasPrefix(text, []byte("-----BEGIN ")) {
 		return "with collateral", unwrap.Walk(text, len(text), func(p unwrap.Part) (bool, error) { return f.with.take(p), nil })
 	}
+	e.ignored = len(rest)
 	return fmt.Sprintf("followed by %d unsigned bytes, which are ignored", len(rest)), nil
 }
 
@@ -229,6 +244,8 @@ func (f *finder) choose() (*Evidence, error) {
 		return nil, errors.New("this Azure HCL structure holds a TD report, which only its own machine can check; give the TDX quote")
 	case len(f.tpm) > 0:
 		return slices.MaxFunc(f.tpm, func(a, b *Evidence) int { return bankRank(a.tpm) - bankRank(b.tpm) }), nil
+	case f.otherTPM != nil:
+		return nil, f.otherTPM
 	case f.with.count() > 0:
 		return nil, fmt.Errorf("%w: this is a certificate, collateral or a log, not a report or quote", ErrUnrecognized)
 	}

@@ -3,6 +3,7 @@ package attest
 import (
 	"bytes"
 	"compress/gzip"
+	"encoding/asn1"
 	"encoding/base64"
 	"encoding/binary"
 	"encoding/hex"
@@ -10,6 +11,7 @@ import (
 	"encoding/pem"
 	"errors"
 	"fmt"
+	"net/url"
 	"os"
 	"path/filepath"
 	"slices"
@@ -57,16 +59,17 @@ func savedForms(b []byte) map[string]string {
 		"raw binary": {string(b)},
 		"hex": {digits, strings.ToUpper(digits) + "\r\n", "0x" + digits, "\ufeff" + wrapped(digits, 60, "\r\n"),
 			fmt.Sprintf("% x", b), strings.ReplaceAll(fmt.Sprintf("% #x", b), " ", ", "), strings.ReplaceAll(fmt.Sprintf("% X", b), " ", ":")},
-		"hex dump":       {dump},
-		"base64":         {b64, wrapped(b64, 76, "\r\n"), base64.RawURLEncoding.EncodeToString(b), " " + b64 + "\n\x00"},
-		"UTF-16, hex":    {asUTF16(binary.LittleEndian, "\ufeff"+digits+"\r\n"), asUTF16(binary.BigEndian, digits)},
-		"UTF-16, base64": {asUTF16(binary.BigEndian, "\ufeff"+b64), asUTF16(binary.LittleEndian, b64)},
-		"PEM":            {block, "Saved by Jos\xe9.\n\n" + block + "\nEnd.", strings.ReplaceAll(block, "\n", "\r\n    "), strings.ReplaceAll(block, "\n", " ")},
-		"text, hex":      {"12:00:01 INFO quote=" + digits + " done\n"},
-		"text, base64":   {"# saved\nreport: '" + b64 + "'\n"},
-		"gzip":           {string(gzipped(b))},
-		"byte array":     {byteArray(b)},
-		"JSON, hex":      {`{"quote":"0x` + digits + `"}`, `"` + digits + `"`},
+		"hex dump":         {dump},
+		"base64":           {b64, wrapped(b64, 76, "\r\n"), base64.RawURLEncoding.EncodeToString(b), " " + b64 + "\n\x00"},
+		"UTF-16, hex":      {asUTF16(binary.LittleEndian, "\ufeff"+digits+"\r\n"), asUTF16(binary.BigEndian, digits)},
+		"UTF-16, base64":   {asUTF16(binary.BigEndian, "\ufeff"+b64), asUTF16(binary.LittleEndian, b64)},
+		"PEM":              {block, "Saved by Jos\xe9.\n\n" + block + "\nEnd.", strings.ReplaceAll(block, "\n", "\r\n    "), strings.ReplaceAll(block, "\n", " ")},
+		"URL escapes, PEM": {url.PathEscape(block), url.QueryEscape(block), "HTTP/1.1 200 OK\r\nChain: " + url.PathEscape(block) + "\r\n\r\n"},
+		"text, hex":        {"12:00:01 INFO quote=" + digits + " done\n"},
+		"text, base64":     {"# saved\nreport: '" + b64 + "'\n"},
+		"gzip":             {string(gzipped(b))},
+		"byte array":       {byteArray(b)},
+		"JSON, hex":        {`{"quote":"0x` + digits + `"}`, `"` + digits + `"`},
 		"JSON, base64": {`{"a":1,"evidence":{"b":[null,{"report":"` + strings.ReplaceAll(b64, "/", `\/`) + `"}]}}`,
 			`{"one":"` + b64 + `","same":"` + b64 + `"}`},
 		"JSON, PEM":            {string(must(json.Marshal(map[string]string{"report": block})))},
@@ -118,6 +121,7 @@ func TestWhatSurroundsEvidence(t *testing.T) {
 		{slices.Concat(report, make([]byte, 2816)), "raw binary, padded with zeros", "signature?"},
 		{slices.Concat(report, []byte("\nand a remark")), "raw binary, followed by 13 unsigned bytes, which are ignored", "signature?"},
 		{hcl, "Azure HCL", "signature?"},
+		{slices.Concat([]byte{4: 0xa0, 5: 4, 31: 0}, report, make([]byte, 2784)), "firmware response, padded with zeros", "signature?"},
 		{must(json.Marshal([][]byte{newTPMMachine().evidence(t).Bytes(), hcl, table})), "JSON, base64, Azure HCL", ""},
 	} {
 		e := parse(t, tc.data)
@@ -126,6 +130,55 @@ func TestWhatSurroundsEvidence(t *testing.T) {
 		}
 		wantOutcome(t, verify(t, trusting(m.amd.ARK.Cert), e), tc.notOK, "")
 	}
+}
+
+func TestQuoteBesideOtherTPMStructures(t *testing.T) {
+	quote := newTPMMachine().evidence(t).Bytes()
+	creation, sm3 := bytes.Clone(quote), bytes.Clone(quote)
+	creation[5], sm3[45] = 0x1a, 0x12
+	if e := parse(t, must(json.Marshal([][]byte{creation, quote, sm3}))); !bytes.Equal(e.Bytes(), quote) {
+		t.Errorf("chose %x", e.Bytes())
+	}
+}
+
+func TestCollateralWithSignaturesApart(t *testing.T) {
+	m := newTDXMachine()
+	quote, files := m.sign()
+	v := trusting(m.intel.Root.Cert)
+	var info, identity struct {
+		TCBInfo, EnclaveIdentity json.RawMessage
+		Signature                Hex
+	}
+	must(0, errors.Join(json.Unmarshal(files[fileInfo], &info), json.Unmarshal(files[fileIdentity], &identity)))
+	bundle := fmt.Appendf(nil, `{"tcb_info":%q,"tcb_info_signature":"%s","qe_identity":%q,"qe_identity_signature":%s,`+
+		`"tcb_info_issuer_chain":%q,"root_ca_crl":"%x","pck_crl":"%x"}`, []byte(info.TCBInfo), info.Signature,
+		[]byte(identity.EnclaveIdentity), byteArray(identity.Signature), files[fileSigner], files[fileRootCRL], files[filePCKCRL])
+	r := verify(t, v, parse(t, quote, bundle))
+	wantOutcome(t, r, "", "")
+
+	saved := parse(t, quote)
+	for _, f := range r.Collateral {
+		attach(t, saved, f.Data)
+	}
+	wantOutcome(t, verify(t, v, saved), "", "")
+
+	edited := bytes.ReplaceAll(bundle, []byte("OutOfDate"), []byte("UpToDate"))
+	wantOutcome(t, verify(t, v, parse(t, quote, edited)), "tcb_info qe_identity tcb_level?", "its signature")
+}
+
+// A bundle names the issuers, so unread it would count as a damaged copy of them.
+func TestPKCS7Bundle(t *testing.T) {
+	m := newSNPMachine(snp.Milan, snp.VCEK)
+	report, files := m.sign()
+	der := func(class, tag int, parts ...[]byte) []byte {
+		return must(asn1.Marshal(asn1.RawValue{Class: class, Tag: tag, IsCompound: true, Bytes: slices.Concat(parts...)}))
+	}
+	oid := func(kind int) []byte { return must(asn1.Marshal(asn1.ObjectIdentifier{1, 2, 840, 113549, 1, 7, kind})) }
+	const tagged = asn1.ClassContextSpecific
+	none := der(0, asn1.TagSet)
+	bundle := der(0, asn1.TagSequence, oid(2), der(tagged, 0, der(0, asn1.TagSequence, []byte{2, 1, 1}, none,
+		der(0, asn1.TagSequence, oid(1)), der(tagged, 0, files[0], m.amd.ASK.Cert.Raw), der(tagged, 1, files[2]), none)))
+	wantOutcome(t, verify(t, trusting(m.amd.ARK.Cert), parse(t, report, bundle)), "", "")
 }
 
 func TestReportSavedFieldByField(t *testing.T) {
@@ -195,7 +248,7 @@ func TestBadInputNamesItsCause(t *testing.T) {
 		{with(quote5, 48, 4), "body of type 4 and 648 bytes"},
 		{with(quote5, 48, 5, 0, 0, 0), "body of type 5"},
 		{with(quote5, 54+648, 0xff, 0xff, 0xff, 0xff), "truncated TDX quote"},
-		{with(tpmQuote, 5, 0x17), "type 0x8017 is not a quote"},
+		{with(tpmQuote, 5, 0x17), "type 0x8017 is not supported, only a quote"},
 		{with(tpmQuote, 40, 0xff, 0xff, 0xff, 0xff), "selects 4294967295 banks"},
 		{with(tpmQuote, 45, 0x12), "bank 0x12 is not supported"},
 		{tpmQuote[:len(tpmQuote)-1], "do not add up"},

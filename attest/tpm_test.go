@@ -151,6 +151,11 @@ func TestTPMChecks(t *testing.T) {
 		}, "pcr_digest event_log", "give another", true},
 		{"log without the loader", func(m *tpmMachine) { m.logged = slices.Delete(slices.Clone(tpmBoot), 2, 3) }, "event_log", "PCR 4", true},
 		{"log without the locality", func(m *tpmMachine) { m.logged = tpmBoot[1:] }, "event_log", "PCR 0", true},
+		{"locality 4, by a hardware measurement alone", func(m *tpmMachine) {
+			m.logged = slices.Concat([]event{{0, 0x80000010, "HCRTM"}}, tpmBoot[1:])
+			_, registers := agileLog(0x0b, crypto.SHA256, slices.Concat([]event{{0, 3, "StartupLocality\x00\x04"}}, m.logged)...)
+			m.pcrs[0] = registers[0]
+		}, "", "", true},
 		{"log with one more event", func(m *tpmMachine) { m.logged = append(slices.Clip(tpmBoot), event{9, 1, "x"}) }, "event_log", "PCR 9", true},
 	} {
 		t.Run(tc.name, func(t *testing.T) {

@@ -198,16 +198,6 @@ func TestAListIsRefreshedDailyAndKeptIfThatFails(t *testing.T) {
 	s.want(t, 4)
 }
 
-func TestIssuerChainsInEitherEscaping(t *testing.T) {
-	for _, header := range []string{"-----BEGIN%20X-----%0Aa+b%0A-----END%20X-----", "-----BEGIN+X-----%0Aa%2Bb%0A-----END+X-----"} {
-		s := serve(t, func(w http.ResponseWriter, _ *http.Request, _ int32) string {
-			w.Header().Set("SGX-Enclave-Identity-Issuer-Chain", header)
-			return "body"
-		})
-		wantFetch(t, s.client(t, ""), attest.Request{Kind: attest.KindQEIdentity}, "[body -----BEGIN X-----\na+b\n-----END X-----]")
-	}
-}
-
 func TestCacheFiles(t *testing.T) {
 	offline, err := New(Options{CacheDir: "testdata/v1"})
 	ok(t, err)

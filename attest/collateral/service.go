@@ -95,9 +95,8 @@ func (s *service) get(ctx context.Context, r route) ([][]byte, error) {
 		case http.StatusOK:
 			files := [][]byte{body}
 			for _, name := range r.chainHeaders {
-				// Not QueryUnescape, which would turn base64's "+" into a space.
-				if chain, err := url.PathUnescape(header.Get(name)); err == nil && chain != "" {
-					files = append(files, []byte(strings.NewReplacer("BEGIN+", "BEGIN ", "END+", "END ").Replace(chain)))
+				if chain := header.Get(name); chain != "" {
+					files = append(files, []byte(chain)) // the verifier removes its escapes
 				}
 			}
 			return files, nil

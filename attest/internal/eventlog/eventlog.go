@@ -16,7 +16,8 @@ import (
 )
 
 const (
-	noAction      = 3 // EV_NO_ACTION, which extends nothing
+	noAction      = 3          // EV_NO_ACTION, which extends nothing
+	hcrtm         = 0x80000010 // EV_EFI_HCRTM_EVENT: hardware measured first, at locality 4
 	specID        = "Spec ID Event03\x00"
 	locality      = "StartupLocality\x00"
 	algSHA1       = 0x04
@@ -120,6 +121,9 @@ func (l *Log) replay(c *cursor.Cursor, sizes map[uint16]uint16) error {
 		}
 		if kind != noAction && index >= Registers {
 			return fmt.Errorf("event %d is for register %d", l.Events, index)
+		}
+		if kind == hcrtm && index == 0 {
+			l.startupLocality = 4
 		}
 		for range count {
 			id, size := uint16(algSHA1), uint16(20)

@@ -5,6 +5,7 @@ import (
 	"crypto/x509"
 	"encoding/hex"
 	"encoding/json"
+	"fmt"
 	"time"
 )
 
@@ -112,6 +113,32 @@ func ParseDocument(raw []byte, members map[string]json.RawMessage) *Document {
 		return d
 	}
 	return nil
+}
+
+// JoinDocuments reads an object that holds each document as a string, with its
+// signature in another member, as the dcap-qvl library saves collateral.
+func JoinDocuments(members map[string]json.RawMessage) (documents []*Document) {
+	for _, names := range [][2]string{{"tcb_info", KindTCBInfo}, {"qe_identity", KindQEIdentity}} {
+		var body string
+		signature := members[names[0]+"_signature"]
+		if signature == nil || json.Unmarshal(members[names[0]], &body) != nil {
+			continue
+		}
+		var values []byte
+		if signature[0] == '[' && json.Unmarshal(signature, &values) == nil {
+			signature = fmt.Appendf(nil, `"%x"`, values)
+		}
+		// Read as it will be saved, since body need not be one JSON value.
+		raw := fmt.Appendf(nil, `{%q:%s,"signature":%s}`, names[1], body, signature)
+		var joined map[string]json.RawMessage
+		if json.Unmarshal(raw, &joined) != nil {
+			continue
+		}
+		if d := ParseDocument(raw, joined); d != nil {
+			documents = append(documents, d)
+		}
+	}
+	return documents
 }
 
 // SignedBy reports whether cert's key signed the document. Intel signs compact

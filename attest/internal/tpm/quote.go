@@ -19,6 +19,9 @@ const (
 	maxBanks  = 4
 )
 
+// ErrUnsupported marks an attestation that may be sound, but cannot be judged.
+var ErrUnsupported = errors.New("not supported")
+
 // A Quote is a TPMS_ATTEST of type TPM_ST_ATTEST_QUOTE.
 type Quote struct {
 	Raw                      []byte
@@ -47,7 +50,7 @@ func ParseQuote(b []byte) (*Quote, error) {
 		return nil, nil
 	}
 	if kind := c.U16(); kind != typeQuote && !c.Short() {
-		return nil, fmt.Errorf("TPM attestation of type %#x is not a quote", kind)
+		return nil, fmt.Errorf("TPM attestation of type %#x is %w, only a quote", kind, ErrUnsupported)
 	}
 	c.Bytes16() // the signer's qualified name
 	q.Nonce, q.Clock, q.ResetCount, q.RestartCount = c.Bytes16(), c.U64(), c.U32(), c.U32()
@@ -61,7 +64,7 @@ func ParseQuote(b []byte) (*Quote, error) {
 		id, bitmap := c.U16(), c.Bytes(uint32(c.U8()))
 		registers := selected(id, bitmap)
 		if len(registers) > 0 && eventlog.Hash(id) == 0 {
-			return nil, fmt.Errorf("TPM quote over bank %#x is not supported, only SHA-1 and SHA-2", id)
+			return nil, fmt.Errorf("TPM quote over bank %#x is %w, only SHA-1 and SHA-2", id, ErrUnsupported)
 		}
 		q.Selection = append(q.Selection, registers...)
 	}

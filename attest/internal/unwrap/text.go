@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"encoding/hex"
 	"encoding/json"
+	"net/url"
 	"strconv"
 	"strings"
 	"unicode/utf16"
@@ -66,6 +67,12 @@ func splitText(text []byte) (name string, parts [][]byte) {
 	}
 	if bytes.Contains(text, []byte("-----BEGIN ")) {
 		return "PEM", fromPEM(text)
+	}
+	if bytes.Contains(text, []byte("-----BEGIN%20")) || bytes.Contains(text, []byte("-----BEGIN+")) {
+		// As in Intel's headers. Not QueryUnescape: base64 has a "+" of its own.
+		if s, err := url.PathUnescape(strings.NewReplacer("-BEGIN+", "-BEGIN ", "-END+", "-END ").Replace(string(text))); err == nil {
+			return "URL escapes", [][]byte{[]byte(s)}
+		}
 	}
 	if b, ok := fromDump(text); ok {
 		return "hex dump", [][]byte{b}

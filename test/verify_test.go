@@ -84,6 +84,7 @@ func generatedEvidence(t *testing.T, simulator string) map[string][]byte {
 		}
 		files[name+"-bare.bin"] = evidence.Bytes()
 		files[name+"-forged.bin"] = bytes.Replace(files[name+"-other.bin"], register(0xbb), register(0xaa), 1)
+		files[name+"-tail.bin"] = append(evidence.Bytes(), "a remark"...)
 		files[name+"-cut.bin"] = good[:700]
 		files[name+".hex"] = []byte("\ufeff0x" + strings.ToUpper(hex.EncodeToString(good)) + "\r\n")
 		files[name+".json"] = fmt.Appendf(nil, `{"report": %q}`, base64.StdEncoding.EncodeToString(good))

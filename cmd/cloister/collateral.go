@@ -49,7 +49,10 @@ The exit status is 0 if the folder is complete and in date, and 2 if not.`,
 }
 
 // collateralChecks fail for a fault of the collateral, not of the machine.
-var collateralChecks = []string{attest.CheckChain, attest.CheckCertValidity, attest.CheckCRLValid, attest.CheckTCBInfo, attest.CheckQEIdentity}
+var collateralChecks = []string{
+	attest.CheckChain, attest.CheckCertValidity, attest.CheckCertProduct, attest.CheckCertTCB, attest.CheckCertChip,
+	attest.CheckCRLValid, attest.CheckTCBInfo, attest.CheckQEIdentity,
+}
 
 func fetchCollateral(cmd *cobra.Command, f *evidenceFlags, path, dir string) error {
 	evidence, err := f.read(cmd, path)

@@ -82,6 +82,9 @@ func (f *verifyFlags) run(cmd *cobra.Command, args []string) error {
 		return err
 	}
 	verdict := policy.Appraise(result, policies.Expect{ReportData: f.reportData, HostData: f.hostData, Time: f.now()})
+	if n := evidence.Ignored(); n > 0 {
+		verdict.Notes = append(verdict.Notes, fmt.Sprintf("%d bytes after the evidence were ignored: they are not signed, and the verdict does not cover them", n))
+	}
 	if cmd.Flags().Changed("at") {
 		verdict.Notes = append(verdict.Notes, "judged as of "+f.at.String()+": what expired since then is not counted")
 	}

@@ -17,7 +17,10 @@ import (
 
 const (
 	maxAKCertificates = 4
-	maxIssuerKeySize  = 1100 // bytes: room for 8192 bits of RSA
+	// maxPairs bounds the pairs of signature and key that are tried. The sender
+	// chose both, and a try can take milliseconds.
+	maxPairs         = 128
+	maxIssuerKeySize = 1100 // bytes: room for 8192 bits of RSA
 )
 
 // verifyTPM makes the checks on a TPM quote, and says whether it is authentic.
@@ -38,6 +41,7 @@ func sameKey(a, b crypto.PublicKey) bool {
 
 // checkTPMSignature returns the key that signed q, or nil.
 func (r *run) checkTPMSignature(q *tpm.Quote) crypto.PublicKey {
+	const expected = "a valid signature by the attestation key"
 	var keys []crypto.PublicKey
 	for _, c := range r.with.certs {
 		if !c.IsCA {
@@ -53,9 +57,14 @@ func (r *run) checkTPMSignature(q *tpm.Quote) crypto.PublicKey {
 		}
 	}
 	if len(keys) == 0 || len(r.with.signatures) == 0 {
-		r.undecided(CheckSignature, "a valid signature by the attestation key",
+		r.undecided(CheckSignature, expected,
 			either(len(keys) == 0, "no key was supplied", "no signature was supplied"),
 			"supply the TPMT_SIGNATURE, and the key's certificate or public area, with the quote")
+		return nil
+	}
+	if len(keys)*len(r.with.signatures) > maxPairs {
+		r.undecided(CheckSignature, expected, fmt.Sprintf("%d keys and %d signatures are too many to pair", len(keys), len(r.with.signatures)),
+			"supply only this quote's files")
 		return nil
 	}
 	for _, s := range r.with.signatures {

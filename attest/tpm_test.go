@@ -126,6 +126,11 @@ func TestTPMChecks(t *testing.T) {
 		{"no signature", func(m *tpmMachine) { m.without("signature") }, "signature?", "no signature", false},
 		{"no key", func(m *tpmMachine) { m.without("cert", "public") }, "signature?", "no key", false},
 		{"another quote's signature", another("signature"), "signature", "", false},
+		{"a heap of signatures", func(m *tpmMachine) {
+			m.after = func(files map[string][]byte, _ *x509.Certificate) {
+				files["heap"] = must(json.Marshal(slices.Repeat([][]byte{files["signature"]}, maxPairs/2)))
+			}
+		}, "signature?", "2 keys and 65 signatures", false},
 		{"another key's public area", another("public"), "ak", "another key", false},
 		{"unrestricted key", func(m *tpmMachine) { m.attributes.Restricted = false }, "ak", "0x40002", false},
 		{"exportable key", func(m *tpmMachine) { m.attributes.FixedTPM = false }, "ak", "0x50000", false},

@@ -25,6 +25,25 @@ func SNP(b Boot) (Measurement, error) {
 	return layout.measure(b, fw.pagesDigest())
 }
 
+// KernelHashes returns what QEMU writes, and at which address, so that the
+// firmware can check kernel, initrd and command line. Loading it there tests the
+// firmware without hardware.
+func KernelHashes(b Boot) (address uint64, table []byte, err error) {
+	fw, footer, err := b.realFirmware()
+	if err != nil {
+		return 0, nil, err
+	}
+	layout, err := fw.sevLayout(footer)
+	if err != nil {
+		return 0, nil, b.firmwareError(err)
+	}
+	page, err := layout.hashesPage(b)
+	if page == nil {
+		return 0, nil, cmp.Or(err, errors.New("no kernel given"))
+	}
+	return layout.hashesGPA, page[layout.hashesGPA%pageSize:], nil
+}
+
 // launchDigest is the running digest of SNP_LAUNCH_UPDATE (AMD document 56860).
 type launchDigest [48]byte
 

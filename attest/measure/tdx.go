@@ -10,6 +10,7 @@ import (
 
 // TDX predicts MRTD, RTMR1 and RTMR2 of a TDX guest. MRTD covers the firmware's
 // code alone, RTMR1 the kernel, and RTMR2 the command line and the initrd.
+// A register is nil if b names nothing that goes into it.
 func TDX(b Boot) (Measurement, error) {
 	fw, table, err := b.realFirmware()
 	if err != nil {
@@ -19,7 +20,14 @@ func TDX(b Boot) (Measurement, error) {
 	if err != nil {
 		return Measurement{}, b.firmwareError(err)
 	}
-	return b.withRTMRs(mrtd(sections, b.TwoPass), nil)
+	m := Measurement{Digest: mrtd(sections, b.TwoPass), RTMRs: make([][]byte, 3)}
+	if b.Recorded != nil || b.Initrd != "" || b.Cmdline != "" {
+		return b.withRTMRs(m.Digest, nil)
+	}
+	if b.Kernel != "" {
+		m.RTMRs[1], err = b.rtmr1()
+	}
+	return m, err
 }
 
 type tdvfSection struct {
@@ -98,14 +106,21 @@ var (
 	separatorEvent = sha384(make([]byte, 4))
 )
 
-func (b Boot) withRTMRs(mrtd, rtmr0 []byte) (Measurement, error) {
+func (b Boot) rtmr1() ([]byte, error) {
 	kernel, err := b.loadedKernel()
+	if err != nil {
+		return nil, err
+	}
+	return replay(kernel, callingEvent, separatorEvent,
+		sha384([]byte("Exit Boot Services Invocation")),
+		sha384([]byte("Exit Boot Services Returned with Success"))), nil
+}
+
+func (b Boot) withRTMRs(mrtd, rtmr0 []byte) (Measurement, error) {
+	rtmr1, err := b.rtmr1()
 	if err != nil {
 		return Measurement{}, err
 	}
-	rtmr1 := replay(kernel, callingEvent, separatorEvent,
-		sha384([]byte("Exit Boot Services Invocation")),
-		sha384([]byte("Exit Boot Services Returned with Success")))
 	rtmr2, err := b.rtmr2()
 	if err != nil {
 		return Measurement{}, err

@@ -22,8 +22,6 @@ type Spec struct {
 	Memory                             int64
 	// Fault, if set, spoils the simulated evidence.
 	Fault Fault
-
-	tpmMakerDir string // Local sets it
 }
 
 // A Runner starts VMs.

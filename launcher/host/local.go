@@ -68,7 +68,7 @@ func (l *Local) config(s Spec) vmm.Config {
 	return vmm.Config{
 		Platform: s.Platform, Manifest: s.Manifest, Accel: l.Accel, CPUs: s.CPUs, Memory: s.Memory,
 		Firmware: s.Firmware, Kernel: s.Kernel, Initrd: s.Initrd, RootDisk: s.RootDisk, Cmdline: s.Cmdline,
-		Scratch: l.CacheDir, TPMMakerDir: s.tpmMakerDir,
+		Scratch: l.CacheDir, TPMMakerDir: l.SimulatorDir,
 	}
 }
 

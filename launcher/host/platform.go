@@ -40,7 +40,7 @@ func (l *Local) checkPlatform(spec Spec) error {
 // launchMeasured starts a VM that gets its evidence without this process.
 func (l *Local) launchMeasured(ctx context.Context, spec Spec) (VM, error) {
 	exact := *l
-	if spec.tpmMakerDir = l.SimulatorDir; spec.Platform.Confidential() {
+	if spec.Platform.Confidential() {
 		exact.Accel = vmm.KVM
 	}
 	vm, err := exact.bootFastest(ctx, spec)

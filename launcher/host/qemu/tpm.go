@@ -64,15 +64,11 @@ func addTPM(ctx context.Context, cmd *exec.Cmd, c vmm.Config) (*swtpm.TPM, error
 // names, so its measurement would vary with the size of memory. OVMF prefers a
 // second, untouched copy, which QEMU offers by itself from version 10.
 func unpatchedKernel(ctx context.Context, qemu, kernel string) ([]string, error) {
-	var major int
 	out, err := exec.CommandContext(ctx, qemu, "-version").Output()
-	if err == nil {
-		_, err = fmt.Sscanf(string(out), "QEMU emulator version %d.", &major)
-	}
 	if err != nil {
 		return nil, fmt.Errorf("ask %s for its version: %w", qemu, err)
 	}
-	if major >= 10 {
+	if vmm.ParseVersion(string(out)).Major >= 10 {
 		return nil, nil
 	}
 	return []string{"-fw_cfg", "name=etc/boot/kernel,file=" + escape(kernel)}, nil

@@ -1,0 +1,53 @@
+package qemu
+
+import (
+	"encoding/json"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/launcher/host/internal/vmm"
+)
+
+func TestCBit(t *testing.T) {
+	for highest, want := range map[uint32]uint32{0x8000_0028: 51, 0x8000_0008: 0} {
+		got := cBit(func(leaf uint32) (eax, ebx, _, _ uint32) {
+			if leaf == 0x8000_001f {
+				return 0, 0x41b3, 0, 0 // bit 51, with six address bits lost
+			}
+			return highest, 0, 0, 0
+		})
+		if got != want {
+			t.Errorf("with leaves up to %#x the C-bit is %d, want %d", highest, got, want)
+		}
+	}
+}
+
+// QEMU does not look at these values until it has hardware.
+func TestConfidentialArguments(t *testing.T) {
+	c := vmm.Config{Platform: attest.SNP, Manifest: manifest.Bytes32{0xff, 31: 0xff}, Accel: vmm.KVM, CPUs: 1, Memory: 1 << 30}
+	line := strings.Join(args(c), " ")
+	for _, want := range []string{
+		"kernel-hashes=on,policy=0x30000,host-data=/wAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAP8= ",
+		"-cpu EPYC-v4 ", "confidential-guest-support=guest", "iommu_platform=on", "-no-reboot",
+	} {
+		if !strings.Contains(line, want) {
+			t.Errorf("no %q in %s", want, line)
+		}
+	}
+
+	const socket = `/run/a "b", c`
+	t.Setenv("CLOISTER_QGS", socket)
+	var guest struct {
+		Attributes uint64
+		MRConfigID []byte
+		Socket     struct{ Path string } `json:"quote-generation-socket"`
+	}
+	c.Platform = attest.TDX
+	err := json.Unmarshal([]byte(platformOf(c).guest), &guest)
+	if err != nil || guest.Attributes != 0x1000_0000 || guest.Socket.Path != socket || !slices.Equal(guest.MRConfigID, append(c.Manifest[:], make([]byte, 16)...)) {
+		t.Errorf("got %+v, %v", guest, err)
+	}
+}

@@ -28,7 +28,7 @@ type Expect struct {
 	// it nothing shows that the evidence is fresh, and the verdict notes that.
 	ReportData []byte
 	// HostData, if not nil, is what HOST_DATA or MRCONFIGID must hold. Zeros may
-	// follow it. There is no need of it with Job.
+	// follow it. A TPM must have it in manifest.PCR. There is no need of it with Job.
 	HostData []byte
 	// Job is what the guest is to run. The evidence must bind its manifest. A
 	// policy with conditions on the manifest accepts nothing without it.
@@ -76,10 +76,7 @@ func (p *Policy) Appraise(r *attest.Result, want Expect) Verdict {
 	a := p.appraiseMachine(r, want)
 	a.judgeReportData(r.Claims, want)
 	if want.HostData != nil {
-		a.add(attest.Check{
-			Name: checkManifest, OK: holds(r.Claims.HostData, want.HostData),
-			Expected: attest.Hex(want.HostData).String(), Actual: r.Claims.HostData.String(), Hint: otherJobHint,
-		}, otherJobReason)
+		a.judgeBinding(r.Claims, want.HostData)
 	}
 	switch {
 	case want.Job != nil:
@@ -206,10 +203,7 @@ func (a *appraisal) judgeJob(t *terms.Terms, c attest.Claims, job Job) {
 		return
 	}
 	digest := manifest.Digest(encoded)
-	a.add(attest.Check{
-		Name: checkManifest, OK: holds(c.HostData, digest[:]),
-		Expected: digest.String(), Actual: c.HostData.String(), Hint: otherJobHint,
-	}, otherJobReason)
+	a.judgeBinding(c, digest[:])
 	a.judgeTerms(t, job)
 }
 

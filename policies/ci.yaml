@@ -1,6 +1,6 @@
 # A template: "cloister policy init --template ci" fills it in.
 version: 1
-description: For tests only. Simulated evidence hides nothing from the host.
+description: For tests only. This platform hides nothing from the host.
 
 # The machines that may run the job, and the guest software that they must boot.
 platforms: FILL-IN

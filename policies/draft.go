@@ -2,10 +2,14 @@ package policies
 
 import (
 	"cmp"
+	"crypto/x509"
 	"embed"
+	"encoding/pem"
 	"errors"
 	"fmt"
+	"maps"
 	"regexp"
+	"slices"
 	"strings"
 	"time"
 
@@ -22,11 +26,15 @@ var templates embed.FS
 // A Draft holds what is known towards a new policy.
 type Draft struct {
 	// Template is production, regulated or ci. Empty means ci for a simulated
-	// platform, and production for any other.
+	// platform or with TPMRoot, and production for any other.
 	Template string
 	Platform attest.Platform
 	// Measurement is the guest bundle's predicted one. It is unused with Seen.
 	Measurement measure.Measurement
+	// SlimKernel and StockKernel say which kernel is measured, if that is known.
+	SlimKernel, StockKernel bool
+	// TPMRoot, if set, is the root of the software TPMs that are to be trusted.
+	TPMRoot *x509.Certificate
 	// Seen, if set, is trusted: its measurement, processor and firmware become
 	// the policy's. Nothing that the baseline refuses is carried over.
 	Seen *attest.Claims
@@ -79,11 +87,11 @@ func (d Draft) templateName() (string, error) {
 	switch {
 	case !simulated && d.Platform != attest.SNP && d.Platform != attest.TDX && d.Platform != attest.TPM:
 		return "", fmt.Errorf("there is no platform %q: choose %s", d.Platform, strings.Join(texts(platforms), ", "))
-	case d.Template == "" && simulated:
+	case d.Template == "" && (simulated || d.TPMRoot != nil):
 		return "ci", nil
 	case d.Template == "production" && simulated:
 		return "", fmt.Errorf("the production template never allows simulated evidence, which %s is; use the ci template", d.Platform)
-	case d.Template == "ci" && !simulated:
+	case d.Template == "ci" && d.Platform.Confidential():
 		return "", fmt.Errorf("the ci template is for simulated evidence, which %s is not; use the production template", d.Platform)
 	}
 	return cmp.Or(d.Template, "production"), nil
@@ -140,9 +148,9 @@ func (d Draft) machine() string {
 	text += "\nmeasurements:"
 	switch hardware(d.Platform) {
 	case attest.SNP:
-		text += "\n  - " + orBlank(c.Measurement.String()) + draftSNP(c)
+		text += "\n  - " + orBlank(c.Measurement.String()) + draftSNP(c) + d.waivers(missingCRLLines)
 	case attest.TDX:
-		text += draftRegisters(registers(c), registerNames(attest.TDX)) + draftTDX(c)
+		text += d.leaveRTMR0(draftRegisters(registers(c), registerNames(attest.TDX))) + draftTDX(c) + d.waivers("")
 	default:
 		var names []string
 		for _, r := range registers(c) {
@@ -152,9 +160,35 @@ func (d Draft) machine() string {
 			names = []string{pcrName(0)}
 		}
 		text += draftRegisters(registers(c), names) +
-			"\n# The PEM certificate to which attestation keys must chain, under \"roots: |\".\nroots: " + document.Placeholder
+			"\n# The PEM certificate to which attestation keys must chain, under \"roots: |\".\nroots: " + d.roots()
 	}
 	return text
+}
+
+func (d Draft) roots() string {
+	if d.TPMRoot == nil {
+		return document.Placeholder
+	}
+	text := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: d.TPMRoot.Raw})
+	return "|\n  " + strings.ReplaceAll(strings.TrimSpace(string(text)), "\n", "\n  ")
+}
+
+// leaveRTMR0 settles the register that no file predicts, where that is safe.
+func (d Draft) leaveRTMR0(registers string) string {
+	const blank = "rtmr0: " + document.Placeholder
+	if d.SlimKernel {
+		return strings.Replace(registers, blank, "# The host's ACPI tables and memory map. The slim kernel confines their code.\n    rtmr0: any", 1)
+	}
+	return strings.Replace(registers, blank, "# The host's ACPI tables and memory map: take it from a run on a host that you trust.\n    "+blank, 1)
+}
+
+// waivers returns the "allow" list that d calls for, or else otherwise.
+func (d Draft) waivers(otherwise string) string {
+	if !d.StockKernel || !d.Platform.Confidential() {
+		return otherwise
+	}
+	return "\n# Debian's kernel runs the host's ACPI code with the guest's memory in reach." +
+		"\n# The slim kernel needs no such waiver.\nallow: [" + allowStockKernel + "]"
 }
 
 // predicted returns the claims that a bundle and a platform alone foretell.
@@ -170,6 +204,11 @@ func (d Draft) predicted() attest.Claims {
 		c.Product, c.TDX = sim.TDXProduct, &attest.TDXClaims{TCBEvaluationDataNumber: sim.TDXEvaluationNumber}
 	case attest.TDX:
 		c.TDX = new(attest.TDXClaims)
+	case attest.TPM:
+		c.TPM = &attest.TPMClaims{Selection: slices.Sorted(maps.Keys(d.Measurement.PCRs)), PCRs: map[int]attest.Hex{}}
+		for n, value := range d.Measurement.PCRs {
+			c.TPM.PCRs[n] = value
+		}
 	}
 	return c
 }
@@ -191,7 +230,7 @@ func draftSNP(c attest.Claims) string {
 	text := "\n# The processors allowed, each with its oldest acceptable firmware."
 	if c.SNP == nil || c.Product == "" {
 		return text + "\n# Take the numbers from AMD's security bulletins, in this form:" +
-			"\n#   Genoa:\n#     min_tcb: {bootloader: N, tee: N, snp: N, microcode: N}\nproducts: " + document.Placeholder + missingCRLLines
+			"\n#   Genoa:\n#     min_tcb: {bootloader: N, tee: N, snp: N, microcode: N}\nproducts: " + document.Placeholder
 	}
 	text += "\nproducts:\n  " + c.Product + ":"
 	least := c.SNP.ReportedTCB
@@ -210,7 +249,7 @@ func draftSNP(c attest.Claims) string {
 	if vmpl > lowestVMPL {
 		vmpl = 0
 	}
-	return text + fmt.Sprintf("\n# The privilege level within the guest that asks for reports.\nvmpl: %d", vmpl) + missingCRLLines
+	return text + fmt.Sprintf("\n# The privilege level within the guest that asks for reports.\nvmpl: %d", vmpl)
 }
 
 func draftTDX(c attest.Claims) string {

@@ -35,6 +35,7 @@ func (m *machine) judge(a *appraisal, platform attest.Platform, c attest.Claims)
 	case platform == attest.TDX && c.TDX != nil:
 		m.judgeGuest(a, c, c.TDX.Migratable, c.TDX.PPID)
 		m.judgeTDX(a, c)
+		m.judgeACPI(a)
 	case platform == attest.TPM && c.TPM != nil:
 		m.forbid(a, checkHash, allowSHA1, c.TPM.Bank == "sha1" || c.TPM.SignatureHash == "sha1",
 			[2]string{"no SHA-1", "SHA-1"}, "quote rests on SHA-1", "ask for a quote of the SHA-256 bank, signed with SHA-256")

@@ -189,7 +189,7 @@ func TestJobMustBeTheOneBound(t *testing.T) {
 		wantVerdict(t, p.Appraise(r, want), "manifest", "another manifest")
 	}
 	r := authentic(attest.TPM)
-	wantVerdict(t, p.Appraise(r, launch(t, r, reviewedJob())), "manifest", "another manifest")
+	wantVerdict(t, p.Appraise(r, launch(t, r, reviewedJob())), "manifest tpm_starts", "another manifest")
 }
 
 func TestVerdictKeepsHiddenValues(t *testing.T) {

@@ -49,6 +49,9 @@ const (
 	allowServiceTD  = "service_td"
 	allowSEPTVE     = "sept_ve"
 	allowSHA1       = "sha1"
+
+	allowStockKernel   = "stock_kernel"
+	allowUncheckedACPI = "unchecked_acpi"
 )
 
 var (
@@ -155,7 +158,7 @@ func (m *machine) readSNP(f document.Fields) {
 		}
 	}
 	m.readChips(f, "a chip id", chipIDSize, turinChipIDSize)
-	m.readAllowed(f, allowDebug, allowMigration, allowMissingCRL)
+	m.readAllowed(f, allowDebug, allowMigration, allowMissingCRL, allowStockKernel)
 }
 
 func readFloor(product string, v document.Value) *floor {
@@ -214,7 +217,7 @@ func (m *machine) readTDX(f document.Fields) {
 	}
 	m.minEvaluation = int(f.Get("min_evaluation_number").Uint(math.MaxInt32))
 	m.readChips(f, "a PPID", ppidSize)
-	m.readAllowed(f, allowDebug, allowMigration, allowMissingCRL, allowServiceTD, allowSEPTVE)
+	m.readAllowed(f, allowDebug, allowMigration, allowMissingCRL, allowServiceTD, allowSEPTVE, allowStockKernel, allowUncheckedACPI)
 }
 
 func (m *machine) readChips(f document.Fields, what string, sizes ...int) {

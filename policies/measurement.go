@@ -151,7 +151,7 @@ func (m *machine) judgeMeasurement(a *appraisal, c attest.Claims) {
 		}
 	}
 	if c.TPM != nil {
-		check.Hint = "compare the event log with that of a machine you trust"
+		check.Hint += "; for another machine, compare its event log with that of one you trust"
 		check.Undecided = len(c.TPM.PCRs) == 0
 	}
 	a.add(check, "measurement is not in the policy")

@@ -16,6 +16,9 @@ var hazards = map[string]string{
 	allowServiceTD:  "trusts a service TD that no measurement covers",
 	allowSEPTVE:     "lets the host inject faults into the guest's private memory",
 	allowSHA1:       "rests on a hash with known collisions",
+
+	allowStockKernel:   "trusts a kernel that runs the host's ACPI code with the guest's memory in reach",
+	allowUncheckedACPI: "lets the host choose that code",
 }
 
 // Warnings lists, in plain words, the ways in which p is weaker than its author
@@ -69,8 +72,7 @@ func (m *machine) weaknesses(platform attest.Platform, besideHardware bool) []st
 		}
 		add(slices.Max(m.vmpls) > 0, "a VMPL above 0 trusts reports from less privileged software in the guest")
 	case attest.TDX:
-		add(slices.ContainsFunc(m.measurements, func(one measurement) bool { return one.get("rtmr0") == nil }),
-			`"rtmr0: any" leaves unchecked the ACPI tables, which are code from the host`)
+		add(m.leavesRTMR0(), `"rtmr0: any" leaves unchecked the ACPI tables, which are code from the host: only the slim kernel confines it`)
 		add(m.minEvaluation == 0, "without min_evaluation_number, the host may offer older collateral that is still in date")
 		for _, status := range m.statuses {
 			add(status != attest.UpToDate, "the status %s has known vulnerabilities", status)

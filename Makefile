@@ -9,7 +9,7 @@ TEST_PACKAGES = $(RUN_PACKAGES) cpio cryptsetup-bin erofs-utils libc-bin python3
 # Debian keeps veritysetup and ldconfig off an ordinary user's PATH.
 export PATH := $(PATH):/usr/sbin:/sbin
 
-.PHONY: build demo test test-integration bench lint clean
+.PHONY: build demo test test-integration test-hardware bench lint clean
 
 build:
 	$(GO_BUILD) -o bin/ ./cmd/...
@@ -30,7 +30,12 @@ test:
 # Suites that need a program from outside this system's Debian.
 test-integration:
 	@test/install.sh $(TEST_PACKAGES)
-	go test -count=1 -timeout 30m -tags integration -run '^TestIntegration' ./test
+	go test -count=1 -timeout 30m -tags integration -run '^TestIntegration' -p 1 ./test ./launcher/host/qemu
+
+# The VM scripts on this machine's SEV-SNP or TDX.
+test-hardware: build
+	@test/install.sh $(TEST_PACKAGES)
+	test/hardware.sh $(PLATFORM)
 
 bench:
 	@test/install.sh $(RUN_PACKAGES) cpio

@@ -27,6 +27,10 @@ var ErrStaleNonce = errors.New("the broker's nonce is unknown, used or expired")
 // A Broker holds secrets in memory and releases each on the terms of its policy.
 // It trusts nothing that its caller has checked. It is safe for concurrent use.
 type Broker struct {
+	// Source supplies the vendors' collateral for the secrets that are Put after
+	// it is set. With none, evidence must bring its own.
+	Source attest.Source
+
 	key ed25519.PrivateKey
 	now func() time.Time
 
@@ -61,7 +65,9 @@ func (b *Broker) Key() manifest.Bytes32 { return manifest.Bytes32(b.key.Public()
 func (b *Broker) Put(name string, value manifest.Opening, policy *policies.Policy, simRoots []*x509.Certificate) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.secrets[name] = secret{value, policy, policy.Verifier(simRoots)}
+	verifier := policy.Verifier(simRoots)
+	verifier.Source = b.Source
+	b.secrets[name] = secret{value, policy, verifier}
 }
 
 // Challenge issues a nonce that is good for one Release.

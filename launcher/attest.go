@@ -67,7 +67,9 @@ func (peer *peer) verify(ctx context.Context, p *plan, r *Result) (*sandbox, err
 			return nil, err
 		}
 	}
-	result, err := p.policy.Verifier(simRoots).Verify(ctx, evidence)
+	verifier := p.policy.Verifier(simRoots)
+	verifier.Source = p.source
+	result, err := verifier.Verify(ctx, evidence)
 	if err != nil {
 		return nil, err
 	}

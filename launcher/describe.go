@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/keys"
 	"github.com/cloister/cloister/launcher/bundle"
@@ -24,6 +25,7 @@ type plan struct {
 	bundle *bundle.Bundle
 	disk   *image.Disk
 	policy *policies.Policy
+	source attest.Source // nil without hardware
 
 	manifest   *manifest.Manifest
 	disclosure manifest.Disclosure
@@ -57,6 +59,9 @@ func (c *Client) prepare(ctx context.Context, job Job) (*plan, error) {
 		return nil, err
 	}
 	if err := p.checkLaunch(); err != nil {
+		return nil, err
+	}
+	if err := p.checkHardware(); err != nil {
 		return nil, err
 	}
 	if err := checkOutDir(job.OutDir); err != nil {
@@ -165,22 +170,8 @@ func (p *plan) complete(ctx context.Context) (err error) {
 
 func (p *plan) openBundle(ctx context.Context) (err error) {
 	if p.bundle == nil {
-		p.bundle, err = p.Bundle(ctx)
+		p.bundle, err = p.Bundle(ctx, p.job.Platform)
 	}
-	return err
-}
-
-// choosePolicy predicts from what the bundle recorded when it was built, and not
-// from the files that the host is about to boot.
-func (p *plan) choosePolicy() error {
-	if p.policy = p.job.Policy; p.policy != nil {
-		return nil
-	}
-	predicted, err := p.bundle.Measurement(string(p.job.Platform), p.manifest.Limits.CPUs)
-	if err != nil {
-		return err
-	}
-	p.policy, err = policies.Pin(p.job.Platform, predicted)
 	return err
 }
 

@@ -16,9 +16,11 @@ import (
 
 // A Job is one command, and all that it is given.
 type Job struct {
-	// Platform must be named: a simulated one is never chosen for the caller.
+	// Platform, if empty, is this machine's SEV-SNP or TDX. One that hides nothing
+	// from the host is never chosen for the caller.
 	Platform attest.Platform
-	// Policy judges the guest. On a simulated platform, nil pins the local bundle.
+	// Policy judges the guest. SEV-SNP and TDX need one. Elsewhere, nil pins the
+	// local bundle.
 	Policy *policies.Policy
 	// Fault spoils simulated evidence, to rehearse a refusal.
 	Fault host.Fault

@@ -15,9 +15,6 @@ import (
 // slowBoot is when to look for damage. A broken kernel may halt in silence.
 const slowBoot = 10 * time.Second
 
-// ErrNoPlatform is the error of a Job that names no platform.
-var ErrNoPlatform = errors.New("no SEV-SNP or TDX guest can be launched here, and simulation was not asked for")
-
 func (p *plan) checkLaunch() error {
 	if p.job.Platform == "" {
 		return ErrNoPlatform
@@ -68,7 +65,9 @@ func (p *plan) launch(ctx context.Context) (host.VM, error) {
 	if damage := p.bundle.Check(); damage != nil {
 		return nil, fmt.Errorf("%w\n%w", err, damage)
 	}
-	if errors.Is(err, host.ErrDiedBooting) {
+	if errors.Is(err, host.ErrDiedBooting) && p.job.Platform.Confidential() {
+		return nil, fmt.Errorf("%w, though its files are sound: try more --memory, and see the host's kernel log", err)
+	} else if errors.Is(err, host.ErrDiedBooting) {
 		return nil, fmt.Errorf("%w, though its files are sound: try more --memory, or --accel tcg", err)
 	}
 	return nil, err

@@ -17,6 +17,7 @@ func (sb *sandbox) release(ctx context.Context) error {
 	if err := sb.conn.Send(&job); err != nil || len(sb.secrets) == 0 {
 		return err
 	}
+	sb.broker.Source = sb.source
 	for name, value := range sb.secrets {
 		sb.broker.Put(name, value, sb.policy, sb.simRoots)
 	}

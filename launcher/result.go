@@ -45,8 +45,10 @@ type Result struct {
 
 	Platform  attest.Platform `json:"platform"`
 	Simulated bool            `json:"simulated"`
-	VMM       string          `json:"vmm,omitempty"`
-	Accel     string          `json:"accel,omitempty"`
+	// Confidential says that the platform hides the guest from its host.
+	Confidential bool   `json:"confidential"`
+	VMM          string `json:"vmm,omitempty"`
+	Accel        string `json:"accel,omitempty"`
 	// Manifest is the manifest's digest, and RootHash the image's.
 	Manifest attest.Hex `json:"manifest,omitempty"`
 	RootHash attest.Hex `json:"root_hash,omitempty"`
@@ -108,7 +110,7 @@ func asRefusal(err error, nothingSent bool) error {
 }
 
 func newResult(job Job) *Result {
-	return &Result{Version: ResultVersion, Platform: job.Platform, Simulated: job.Platform.Simulated()}
+	return &Result{Version: ResultVersion, Platform: job.Platform, Simulated: job.Platform.Simulated(), Confidential: job.Platform.Confidential()}
 }
 
 func (r *Result) describe(p *plan) {

@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/launcher/host"
 )
@@ -22,6 +23,12 @@ type Client struct {
 	Agent string
 	// VMM is "firecracker", or "qemu", which is the default. A Runner ignores it.
 	VMM string
+	// Kernel is bundle.Stock or bundle.Slim. If empty it is $CLOISTER_KERNEL, or
+	// else Slim on SEV-SNP and TDX and Stock elsewhere.
+	Kernel string
+	// Collateral supplies the certificates and lists of AMD and Intel. Nil asks
+	// their services, or $CLOISTER_KDS_URL and $CLOISTER_PCS_URL, through the cache.
+	Collateral attest.Source
 	// Accel is "kvm", "tcg", or empty for KVM where it works. A Runner ignores it.
 	Accel string
 	// Runner starts VMs, and need not be trusted. Nil means a VMM on this machine.
@@ -43,6 +50,7 @@ func Run(ctx context.Context, job Job) (*Result, error) { return new(Client).Run
 // A failed check is a *RefusedError. The Result is never nil: after an error it
 // tells how far the run got.
 func (c *Client) Run(ctx context.Context, job Job) (*Result, error) {
+	job.Platform = c.choosePlatform(job.Platform)
 	r := newResult(job)
 	err := c.run(ctx, job, r)
 	r.finish(err)

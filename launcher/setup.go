@@ -8,14 +8,15 @@ import (
 	"os/exec"
 	"path/filepath"
 
+	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/launcher/bundle"
 )
 
 const agentName = "cloister-guest"
 
-// Bundle returns the local guest bundle, and builds it if there is none.
-func (c *Client) Bundle(ctx context.Context) (*bundle.Bundle, error) {
-	options, err := c.BundleOptions()
+// Bundle returns the local guest bundle for a platform, and builds it if there is none.
+func (c *Client) Bundle(ctx context.Context, platform attest.Platform) (*bundle.Bundle, error) {
+	options, err := c.BundleOptions(platform)
 	if err != nil {
 		return nil, err
 	}
@@ -23,13 +24,15 @@ func (c *Client) Bundle(ctx context.Context) (*bundle.Bundle, error) {
 }
 
 // BundleOptions returns the options that Bundle uses, for [bundle.Setup].
-func (c *Client) BundleOptions() (bundle.Options, error) {
+func (c *Client) BundleOptions(platform attest.Platform) (bundle.Options, error) {
 	c, err := c.withDefaults()
 	if err != nil {
 		return bundle.Options{}, err
 	}
 	agent, err := c.findAgent()
-	return bundle.Options{Dir: filepath.Join(c.Dirs.Cache, "bundle"), Agent: agent, Progress: c.Progress, Warn: c.Warn}, err
+	return bundle.Options{
+		Dir: filepath.Join(c.Dirs.Cache, "bundle"), Agent: agent, Platform: string(platform), Kernel: c.KernelFor(platform), Progress: c.Progress, Warn: c.Warn,
+	}, err
 }
 
 func (c *Client) findAgent() (string, error) {

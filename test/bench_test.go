@@ -61,7 +61,7 @@ func (s samples) quantile(q float64) float64 {
 // that exits at once. The two take turns, so a machine's moods affect both alike.
 func BenchmarkColdRun(b *testing.B) {
 	needVM(b)
-	bundle, err := newClient(b).Bundle(b.Context())
+	bundle, err := newClient(b).Bundle(b.Context(), attest.SimSNP)
 	check(b, err)
 	local, boot := localHost(b), bundle.Boot(string(attest.SimSNP), 1)
 	floor := host.Spec{

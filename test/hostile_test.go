@@ -258,7 +258,7 @@ func TestARelayAndAReplayAreCaught(t *testing.T) {
 func TestAnOwnerCannotShortenTheImage(t *testing.T) {
 	needVM(t)
 	t.Parallel()
-	b, err := newClient(t).Bundle(t.Context())
+	b, err := newClient(t).Bundle(t.Context(), attest.SimSNP)
 	check(t, err)
 	disk, err := os.ReadFile(b.Image.Path)
 	check(t, err)

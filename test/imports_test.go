@@ -55,6 +55,8 @@ func TestTheAgentLinksLittle(t *testing.T) {
 	allowed := []string{
 		"./guest", "./attest/manifest",
 		"github.com/hashicorp/yamux", "golang.org/x/sys",
+		"github.com/google/go-configfs-tsm", "go.uber.org/multierr", "github.com/google/go-tpm/legacy/tpm2", "github.com/google/go-tpm/tpmutil",
+		"github.com/google/go-sev-guest/client/linuxabi", "github.com/google/go-tdx-guest/client/linuxabi",
 	}
 	for _, dep := range dependencies(t, "./cmd/cloister-guest")["./cmd/cloister-guest"] {
 		first, _, _ := strings.Cut(dep, "/")

@@ -60,7 +60,7 @@ type takenGuest struct {
 // runTaken runs job against a guest that is honest until the workload starts.
 func runTaken(t *testing.T, job launcher.Job, then func(takenGuest)) (*launcher.Result, error) {
 	client := newClient(t)
-	b, err := client.Bundle(t.Context())
+	b, err := client.Bundle(t.Context(), attest.SimSNP)
 	check(t, err)
 	measurement, err := b.Measurement(string(attest.SimSNP), 1)
 	check(t, err)

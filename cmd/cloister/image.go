@@ -56,7 +56,7 @@ func withStore(run func(*cobra.Command, *image.Store, []string) error) func(*cob
 func hashImage(cmd *cobra.Command, store *image.Store, args []string) error {
 	var disk *image.Disk
 	if len(args) == 0 {
-		b, err := newClient().Bundle(cmd.Context())
+		b, err := newClient().Bundle(cmd.Context(), "")
 		if err != nil {
 			return err
 		}

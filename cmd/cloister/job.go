@@ -19,6 +19,7 @@ import (
 type jobFlags struct {
 	simulate, interactive, terminal        bool
 	platform, image, workDir, entrypoint   string
+	kernel                                 string
 	inputs, secrets, env, envFiles, labels []string
 	limits                                 launcher.Limits
 	cmd                                    *cobra.Command
@@ -30,7 +31,8 @@ func (f *jobFlags) register(cmd *cobra.Command) {
 	// Whatever follows the command's name is the command's own.
 	flags.SetInterspersed(false)
 	flags.BoolVar(&f.simulate, "simulate", false, "use a plain VM with simulated evidence, which hides nothing from the host")
-	flags.StringVar(&f.platform, "platform", "", "`PLATFORM` to run on: sim-snp (what --simulate picks) or sim-tdx")
+	flags.StringVar(&f.platform, "platform", "", "`PLATFORM` to run on: snp, tdx, tpm, sim-snp or sim-tdx (default: this machine's snp or tdx)")
+	flags.StringVar(&f.kernel, "kernel", "", "`KIND` of guest kernel: stock or slim (default: slim on snp and tdx, else stock)")
 	flags.StringVar(&f.image, "image", "", "run in `IMAGE`: a registry reference, an OCI folder or a \"docker save\" archive (default: Python and a shell)")
 	flags.StringVar(&f.entrypoint, "entrypoint", "", "run `PROGRAM` in place of the image's entrypoint")
 	flags.StringArrayVar(&f.inputs, "in", nil, "copy the file or folder `PATH[:NAME]` into /sandbox")
@@ -51,18 +53,17 @@ func (f *jobFlags) register(cmd *cobra.Command) {
 // job reads the flags, and the small files that they name.
 func (f *jobFlags) job(command []string) (launcher.Job, error) {
 	job := launcher.Job{
-		Platform: attest.Platform(f.platform), Image: f.image, Command: command, WorkDir: f.workDir, Limits: f.limits,
+		Image: f.image, Command: command, WorkDir: f.workDir, Limits: f.limits,
 		Env: make(map[string]string), Labels: make(map[string]string),
 	}
-	if f.simulate && job.Platform == "" {
-		job.Platform = attest.SimSNP
-	} else if f.simulate && !job.Platform.Simulated() {
-		return job, fmt.Errorf("--simulate contradicts --platform %s", f.platform)
+	var err error
+	if job.Platform, err = namedPlatform(f.platform, f.simulate); err != nil {
+		return job, err
 	}
 	if f.limits.CPUs == 0 || f.limits.PIDs == 0 {
 		return job, errors.New("--cpus and --pids must be above zero")
 	}
-	if err := f.refuseEmpty("image"); err != nil {
+	if err := f.refuseEmpty("image", "platform", "kernel"); err != nil {
 		return job, err
 	}
 	if job.SkipEntrypoint = f.cmd.Flags().Changed("entrypoint"); f.entrypoint != "" {
@@ -77,12 +78,25 @@ func (f *jobFlags) job(command []string) (launcher.Job, error) {
 	return job, f.readLists(&job)
 }
 
-// checkPlatform accepts a platform's name, or none.
-func checkPlatform(name string) error {
-	if !slices.Contains([]attest.Platform{"", attest.SNP, attest.TDX, attest.TPM, attest.SimSNP, attest.SimTDX}, attest.Platform(name)) {
-		return fmt.Errorf("there is no platform %q: choose snp, tdx, tpm, sim-snp or sim-tdx", name)
+// client returns one that boots the kernel asked for.
+func (f *jobFlags) client() *launcher.Client {
+	client := newClient()
+	client.Kernel = f.kernel
+	return client
+}
+
+// namedPlatform reads --platform and --simulate. It is empty if neither was given.
+func namedPlatform(name string, simulate bool) (attest.Platform, error) {
+	switch platform := attest.Platform(name); {
+	case !slices.Contains([]attest.Platform{"", attest.SNP, attest.TDX, attest.TPM, attest.SimSNP, attest.SimTDX}, platform):
+		return "", fmt.Errorf("there is no platform %q: choose snp, tdx, tpm, sim-snp or sim-tdx", name)
+	case simulate && platform == "":
+		return attest.SimSNP, nil
+	case simulate && !platform.Simulated():
+		return platform, fmt.Errorf("--simulate contradicts --platform %s", name)
+	default:
+		return platform, nil
 	}
-	return nil
 }
 
 // refuseEmpty keeps a shell variable that is unset from selecting a default.

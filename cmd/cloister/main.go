@@ -30,6 +30,7 @@ func main() {
 		runCommand(),
 		setupCommand(),
 		doctorCommand(),
+		measureCommand(),
 		imageCommand(),
 		verifyCommand(),
 		inspectCommand(),

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/cmd/cloister/internal/show"
+	"github.com/cloister/cloister/launcher/bundle"
 	"github.com/cloister/cloister/policies"
 )
 
@@ -48,8 +50,8 @@ here is marked FILL-IN, and the policy accepts nothing until you replace it.`,
 	flags.Lookup("platform").Usage = "`PLATFORM` to allow: snp, tdx, tpm, sim-snp or sim-tdx"
 	var jobFlagNames []string
 	flags.VisitAll(func(flag *pflag.Flag) {
-		// These three choose the measurement.
-		if !slices.Contains([]string{"simulate", "platform", "cpus"}, flag.Name) {
+		// These choose the measurement.
+		if !slices.Contains([]string{"simulate", "platform", "kernel", "cpus"}, flag.Name) {
 			jobFlagNames = append(jobFlagNames, flag.Name)
 		}
 	})
@@ -81,18 +83,17 @@ func (f *policyInitFlags) run(cmd *cobra.Command, command []string) error {
 		return err
 	}
 	if len(command) > 0 || f.hasJob() {
-		if draft.Job, err = newClient().Describe(cmd.Context(), job); err != nil {
+		job.Platform = draft.Platform // its bundle has the default image
+		if draft.Job, err = f.client().Describe(cmd.Context(), job); err != nil {
 			return err
 		}
 	}
-	if seen == nil && job.Platform.Simulated() {
-		bundle, err := newClient().Bundle(cmd.Context())
-		if err != nil {
+	if seen == nil {
+		if err := f.predict(cmd.Context(), &draft, job.Limits.CPUs); err != nil {
 			return err
 		}
-		if draft.Measurement, err = bundle.Measurement(string(job.Platform), job.Limits.CPUs); err != nil {
-			return err
-		}
+	} else {
+		draft.StockKernel = f.client().KernelFor(draft.Platform) == bundle.Stock
 	}
 	progress.Clear()
 	draft.Data = f.data
@@ -108,6 +109,32 @@ func (f *policyInitFlags) run(cmd *cobra.Command, command []string) error {
 	}
 	reviewDraft(text, seen)
 	return nil
+}
+
+// predict puts the local bundle into draft. A policy for hardware is often
+// written on another machine than the one that has its bundle.
+func (f *policyInitFlags) predict(ctx context.Context, draft *policies.Draft, cpus int) error {
+	client := f.client()
+	client.Kernel = client.KernelFor(draft.Platform)
+	draft.SlimKernel, draft.StockKernel = client.Kernel == bundle.Slim, client.Kernel == bundle.Stock
+	// Asking for no platform first spares a download of firmware that would go unused.
+	if _, err := client.Bundle(ctx, ""); errors.Is(err, bundle.ErrSlimNotBuilt) && draft.Platform.Confidential() {
+		say("warning: the measurement is left for you to fill in: " + err.Error())
+		return nil
+	} else if err != nil {
+		return err
+	}
+	b, err := client.Bundle(ctx, draft.Platform)
+	if err != nil {
+		return err
+	}
+	if draft.Platform == attest.TPM {
+		if draft.TPMRoot, err = client.TPMRoot(); err != nil {
+			return err
+		}
+	}
+	draft.Measurement, err = b.Measurement(string(draft.Platform), cpus)
+	return err
 }
 
 // trust verifies the evidence as far as the collateral allows.

@@ -37,7 +37,7 @@ The exit status is the workload's, or: 123 attestation or release refused, 124 t
 	}
 	f.register(cmd)
 	flags := cmd.Flags()
-	flags.StringVar(&f.policy, "policy", "", "judge the guest by the policy in `FILE` (default: pin the local bundle)")
+	flags.StringVar(&f.policy, "policy", "", "judge the guest by the policy in `FILE` (needed on snp and tdx; default elsewhere: pin the local bundle)")
 	flags.StringVar(&f.out, "out", "", "save /out in `DIR`")
 	flags.StringVar(&f.report, "report", "", "write outcome, checks, times and usage to `FILE`, as JSON")
 	flags.StringVar(&f.fault, "simulate-fault", "", "rehearse a refusal of `KIND`: measurement, signature, debug, old-tcb, stale-nonce or manifest")
@@ -95,6 +95,8 @@ func (f *runFlags) attend(ctx context.Context, job launcher.Job) (*launcher.Resu
 		signals.Forward()
 		if progress.Clear(); r.Simulated {
 			say(fmt.Sprintf("simulated run (%s, %s, %s): the guest is verified, but not hidden from this host", r.Platform, r.VMM, r.Accel))
+		} else if !r.Confidential {
+			say(fmt.Sprintf("measured boot (%s, %s, %s): the guest is verified, but not hidden from this host", r.Platform, r.VMM, r.Accel))
 		}
 		if f.interactive && f.terminal {
 			keyboard.Raw()
@@ -104,7 +106,7 @@ func (f *runFlags) attend(ctx context.Context, job launcher.Job) (*launcher.Resu
 		signals.Reclaim()
 		keyboard.Restore()
 	}
-	client := newClient()
+	client := f.client()
 	client.VMM, client.Accel = f.vmm, f.accel
 	result, err := client.Run(ctx, job)
 	if interrupt, ok := errors.AsType[console.Interrupt](err); ok {
@@ -120,7 +122,7 @@ func explanation(result *launcher.Result, err error) error {
 	}
 	switch {
 	case errors.Is(err, launcher.ErrNoPlatform):
-		return withHint(err, "--simulate runs the same steps in a plain VM, which hides nothing from the host")
+		return withHint(err, "--simulate runs the same steps in a plain VM, which hides nothing from the host; \"cloister doctor\" says what this machine lacks")
 	case err == nil && result.Detail != "":
 		return errors.New(result.Detail)
 	}

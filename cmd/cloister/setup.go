@@ -1,11 +1,11 @@
 package main
 
 import (
-	"cmp"
 	"fmt"
 
 	"github.com/spf13/cobra"
 
+	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/launcher/bundle"
 )
 
@@ -21,15 +21,18 @@ func setupCommand() *cobra.Command {
   cloister setup --lock lock.json --packages debs`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if err := checkPlatform(platform); err != nil {
+			if _, err := namedPlatform(platform, false); err != nil {
 				return err
 			}
-			options, err := newClient().BundleOptions()
+			options, err := newClient().BundleOptions(attest.Platform(platform))
 			if err != nil {
 				return err
 			}
-			options.Lock, options.Packages, options.Platform, options.Firmware = lock, packages, platform, firmware
-			options.Kernel = cmp.Or(kernel, options.Kernel)
+			options.Lock, options.Packages, options.Firmware = lock, packages, firmware
+			// A lock file names its own kernel.
+			if kernel != "" || lock != "" {
+				options.Kernel = kernel
+			}
 			if !progress.Live() {
 				options.Progress = logStages()
 			}
@@ -42,7 +45,7 @@ func setupCommand() *cobra.Command {
 			return err
 		},
 	}
-	cmd.Flags().StringVar(&kernel, "kernel", "", "`KIND` of kernel: stock (the default), or slim, which is hardened and takes minutes to compile")
+	cmd.Flags().StringVar(&kernel, "kernel", "", "`KIND` of kernel: stock, or slim, which is hardened and takes minutes to compile (default: slim for snp and tdx, else stock)")
 	cmd.Flags().StringVar(&lock, "lock", "", "rebuild exactly the bundle that the lock `FILE` records")
 	cmd.Flags().StringVar(&packages, "packages", "", "save the packages in `DIR`; with --lock, read them from there")
 	cmd.Flags().StringVar(&platform, "platform", "", "also fetch the firmware of `PLATFORM`: snp, tdx or tpm")

@@ -1,0 +1,142 @@
+package test
+
+import (
+	"bytes"
+	"crypto/sha512"
+	"encoding/binary"
+	"encoding/json"
+	"net"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/rogpeppe/go-internal/testscript"
+
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/measure"
+	"github.com/cloister/cloister/launcher/host"
+)
+
+// TestPlatformScripts runs the scripts that name a platform of their own.
+func TestPlatformScripts(t *testing.T) {
+	needVM(t)
+	t.Parallel()
+	testscript.Run(t, platformScripts(t))
+}
+
+func platformScripts(t *testing.T, env ...string) testscript.Params {
+	repo, err := filepath.Abs("..")
+	check(t, err)
+	for _, name := range []string{"CLOISTER_DEBIAN_MIRROR", "HTTPS_PROXY", "https_proxy", "SSL_CERT_FILE"} {
+		env = append(env, name+"="+os.Getenv(name))
+	}
+	params := scriptParams(t, "testdata/platforms")
+	setup := params.Setup
+	params.Setup = func(e *testscript.Env) error {
+		e.Vars = append(append(e.Vars, env...), "REPO="+repo)
+		return setup(e)
+	}
+	params.Condition = func(string) (bool, error) { return host.Hardware() != "", nil } // [hardware]
+	return params
+}
+
+// Here the measurements are OVMF's and the kernel's, and the signature is swtpm's.
+func TestOVMFMeasuresAChangedInitrd(t *testing.T) {
+	needVM(t)
+	t.Parallel()
+	var booted host.Spec
+	var evidence []byte
+	h := &hostileHost{change: func(spec *host.Spec) {
+		data, err := os.ReadFile(spec.Initrd)
+		check(t, err)
+		spec.Initrd = filepath.Join(t.TempDir(), "initrd")
+		check(t, os.WriteFile(spec.Initrd, append(data, 0, 0, 0, 0), 0o644))
+		booted = *spec
+	}}
+	h.intercept = func(owner net.Conn, vm host.VM) {
+		if conn, hello, err := greet(vm, newKey()); err == nil {
+			evidence = hello.Evidence
+			_ = conn.Send(hello) // not a job, so the agent turns to the next caller
+		}
+		h.relay(owner, vm)
+	}
+	job, _ := canaryJob(t)
+	job.Platform = attest.TPM
+	result, err := h.run(t, job)
+	wantRefused(t, result, err, "measurement")
+	for _, c := range result.Attestation.Checks {
+		if !c.OK && (!strings.HasPrefix(c.Actual, "pcr9=") || strings.Contains(c.Actual, " ")) {
+			t.Errorf("failed: %+v; want only PCR 9 to differ", c)
+		}
+	}
+
+	// TDX has the same firmware, which then sends these events to its RTMRs.
+	var saved struct {
+		Log []byte `json:"event_log"`
+	}
+	check(t, json.Unmarshal(evidence, &saved))
+	want, err := measure.TDX(measure.Boot{Firmware: booted.Firmware, Kernel: booted.Kernel, Initrd: booted.Initrd, Cmdline: booted.Cmdline})
+	check(t, err)
+	if rtmr1, rtmr2 := asRTMRs(saved.Log); !bytes.Equal(rtmr1, want.RTMRs[1]) || !bytes.Equal(rtmr2, want.RTMRs[2]) {
+		t.Errorf("the log gives %x and %x, and the prediction %x", rtmr1, rtmr2, want.RTMRs[1:])
+	}
+}
+
+// asRTMRs replays a TPM's log of the SHA-384 bank, with the PCRs mapped as edk2
+// maps them. A register gets one separator, however many PCRs it stands for.
+func asRTMRs(log []byte) (rtmr1, rtmr2 []byte) {
+	const separator = 4
+	u32 := binary.LittleEndian.Uint32
+	extend := func(register, digest []byte) []byte { return new(sha512.Sum384(slices.Concat(register, digest)))[:] }
+	rtmr1, rtmr2 = make([]byte, 48), make([]byte, 48)
+	for log = log[32+u32(log[28:]):]; len(log) > 0; log = log[66+u32(log[62:]):] {
+		switch pcr, kind, digest := u32(log), u32(log[4:]), log[14:62]; {
+		case pcr >= 8:
+			rtmr2 = extend(rtmr2, digest)
+		case pcr >= 2 && pcr <= 6 && (kind != separator || pcr == 2):
+			rtmr1 = extend(rtmr1, digest)
+		}
+	}
+	return rtmr1, rtmr2
+}
+
+// The simulator is at hand and would answer, but the agent does not ask it.
+func TestAGuestWithoutItsPlatformStops(t *testing.T) {
+	needVM(t)
+	t.Parallel()
+	h := &hostileHost{change: func(spec *host.Spec) { spec.Cmdline = strings.Replace(spec.Cmdline, "=sim-snp", "=snp", 1) }}
+	job, _ := canaryJob(t)
+	result, err := h.run(t, job)
+	if result.ExitStatus != 125 || !strings.Contains(result.Detail, "told that it runs on snp, and cannot attest there") || h.fromOwner.Len() > 0 {
+		t.Errorf("got status %d and %v, after sending %d bytes", result.ExitStatus, err, h.fromOwner.Len())
+	}
+}
+
+func TestAKilledRunLeavesNoTPM(t *testing.T) {
+	needVM(t)
+	t.Parallel()
+	temp := t.TempDir()
+	cmd := runCommand(t)
+	cmd.Args, cmd.Dir, cmd.Env = []string{cmd.Path, "run", "--platform", "tpm", "--kernel", "stock", "--accel", "tcg", "true"}, temp, append(cmd.Env, "TMPDIR="+temp)
+	check(t, cmd.Start())
+	var children []int
+	if !eventually(func() bool {
+		children = []int{childRunning(cmd.Process.Pid, "clientfd"), childRunning(cmd.Process.Pid, "tpm-crb")}
+		return slices.Min(children) > 0
+	}) {
+		t.Errorf("swtpm and QEMU are %v", children)
+	}
+	check(t, cmd.Process.Signal(syscall.SIGKILL))
+	_ = cmd.Wait()
+	for _, pid := range children {
+		if !eventually(func() bool { return procFile(pid, "cmdline") == "" }) {
+			t.Errorf("still running: %q", procFile(pid, "cmdline"))
+		}
+	}
+	if left, _ := os.ReadDir(temp); len(left) > 0 {
+		t.Errorf("left behind: %v", left)
+	}
+}

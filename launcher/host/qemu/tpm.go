@@ -54,7 +54,7 @@ func addTPM(ctx context.Context, cmd *exec.Cmd, c vmm.Config) (*swtpm.TPM, error
 	}
 	cmd.Args = append(append(cmd.Args, kernel...),
 		"-chardev", fmt.Sprintf("socket,id=swtpm,fd=%d", 3+len(cmd.ExtraFiles)),
-		"-tpmdev", "emulator,id=tpm,chardev=swtpm", "-device", "tpm-crb,tpmdev=tpm,ppi=off")
+		"-tpmdev", "emulator,id=tpm,chardev=swtpm", "-device", "tpm-crb,tpmdev=tpm")
 	cmd.ExtraFiles = append(cmd.ExtraFiles, tpm.Socket)
 	return tpm, nil
 }

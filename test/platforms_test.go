@@ -2,14 +2,18 @@ package test
 
 import (
 	"bytes"
+	"context"
 	"crypto/sha512"
 	"encoding/binary"
 	"encoding/json"
 	"net"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 
@@ -17,7 +21,10 @@ import (
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/measure"
+	"github.com/cloister/cloister/guest/wire"
+	"github.com/cloister/cloister/launcher"
 	"github.com/cloister/cloister/launcher/host"
+	"github.com/cloister/cloister/policies"
 )
 
 // TestPlatformScripts runs the scripts that name a platform of their own.
@@ -138,5 +145,49 @@ func TestAKilledRunLeavesNoTPM(t *testing.T) {
 	}
 	if left, _ := os.ReadDir(temp); len(left) > 0 {
 		t.Errorf("left behind: %v", left)
+	}
+}
+
+// A reportOnly host answers with a report that needs AMD's certificates.
+type reportOnly struct {
+	spec host.Spec
+}
+
+func (r *reportOnly) Launch(_ context.Context, spec host.Spec) (host.VM, error) {
+	r.spec = spec
+	return r, nil
+}
+
+func (*reportOnly) VMM() string   { return "none" }
+func (*reportOnly) Accel() string { return "none" }
+func (*reportOnly) Destroy()      {}
+
+func (*reportOnly) Dial() (net.Conn, error) {
+	report := make([]byte, 1184)
+	// Version, policy, algorithm, the CPUID of a Milan, and a chip id.
+	report[0], report[0x0a], report[0x34], report[0x188], report[0x189], report[0x1a0] = 3, 3, 1, 0x19, 1, 0xc1
+	near, far := net.Pipe()
+	go impostor(far, &wire.Hello{Evidence: report})
+	return near, nil
+}
+
+func TestARunOnHardwareAsksForCollateral(t *testing.T) {
+	needVM(t)
+	var asked atomic.Bool
+	mirror := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		asked.CompareAndSwap(false, strings.HasPrefix(r.URL.Path, "/vcek/v1/Milan/c100"))
+		http.NotFound(w, r)
+	}))
+	defer mirror.Close()
+	t.Setenv("CLOISTER_KDS_URL", mirror.URL)
+	t.Setenv("CLOISTER_PCS_URL", mirror.URL)
+	policy, err := policies.Parse("p", []byte("version: 1\nmanifest: any\nplatforms: {snp: {products: any, measurements: any, allow: [stock_kernel]}}"))
+	check(t, err)
+	client, runner := newClient(t), new(reportOnly)
+	client.Kernel, client.Runner = "stock", runner
+	result, err := client.Run(t.Context(), launcher.Job{Platform: attest.SNP, Policy: policy, Command: []string{"true"}})
+	wantRefused(t, result, err, "signature")
+	if !asked.Load() || !strings.HasSuffix(runner.spec.Cmdline, "cloister.platform=snp") || !strings.Contains(runner.spec.Firmware, "ovmf") {
+		t.Errorf("asked for the VCEK: %v; launched %+v", asked.Load(), runner.spec)
 	}
 }

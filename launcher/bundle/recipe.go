@@ -3,6 +3,7 @@ package bundle
 import (
 	"fmt"
 
+	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/launcher/bundle/internal/debian"
 	"github.com/cloister/cloister/launcher/bundle/internal/rootfs"
@@ -12,7 +13,13 @@ import (
 // cmdline returns the kernel's command line. It is measured, so the platform
 // that it names is one that the host cannot change.
 func cmdline(platform string) string {
-	return "console=null quiet panic=-1 reboot=t cloister.platform=" + platform
+	line := "console=null quiet panic=-1 reboot=t cloister.platform=" + platform
+	if !attest.Platform(platform).Confidential() {
+		// Such a guest is often emulated, and then ChaCha20 is three times as fast
+		// as AES-GCM. This variable reaches only the agent, whose TLS it steers.
+		line += " GODEBUG=cpu.pclmulqdq=off"
+	}
+	return line
 }
 
 // A recipe says what goes into a bundle. Any change to it gives the bundle a new

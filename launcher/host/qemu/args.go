@@ -9,9 +9,8 @@ import (
 )
 
 // emulatedCPU lacks features that software prefers and TCG runs slowly: a fifth
-// level of page tables, copying by "rep movsb", and carry-less multiplication,
-// without which TLS picks ChaCha20 over AES-GCM.
-const emulatedCPU = "max,la57=off,erms=off,fsrm=off,pclmulqdq=off"
+// level of page tables, and copying by "rep movsb".
+const emulatedCPU = "max,la57=off,erms=off,fsrm=off"
 
 // args gives the guest a disk, to which the link is added. There is no NIC,
 // display, console or monitor, and QEMU creates no file.

@@ -1,0 +1,159 @@
+//go:build linux
+
+// Command standin takes the place of Firecracker and of its jailer in tests. It
+// checks each request against Firecracker's API description, and boots what it
+// was given in QEMU's emulated microvm: an ELF kernel, virtio-mmio devices listed
+// in ACPI, and a vsock that ends in a Unix socket.
+package main
+
+import (
+	"encoding/json"
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"syscall"
+
+	"github.com/cloister/cloister/launcher/host/internal/vmm"
+)
+
+// specFile is the path of the API description, if the linker was given one.
+var specFile string
+
+func main() {
+	run := firecracker
+	if filepath.Base(os.Args[0]) == "jailer" {
+		run = jailer
+	}
+	exit(run())
+}
+
+func exit(err error) {
+	if err != nil {
+		fmt.Println(err) // Firecracker logs to stdout
+		os.Exit(1)
+	}
+	os.Exit(0)
+}
+
+// jailer copies the program, enters its folder and changes user, as the real one
+// does. It cannot change the root, since QEMU is outside.
+func jailer() error {
+	id, program, base := flag.String("id", "", ""), flag.String("exec-file", "", ""), flag.String("chroot-base-dir", "", "")
+	uid, gid := flag.Int("uid", 0, ""), flag.Int("gid", 0, "")
+	flag.Int("cgroup-version", 1, "")
+	flag.Parse()
+	name := filepath.Base(*program)
+	if err := os.Chdir(filepath.Join(*base, name, *id, "root")); err != nil {
+		return err
+	}
+	for to, from := range map[string]string{name: *program, jailedSpec: specFile} {
+		if data, err := os.ReadFile(from); from != "" {
+			if err := errors.Join(err, os.WriteFile(to, data, 0o755), os.Chmod(to, 0o755)); err != nil {
+				return err
+			}
+		}
+	}
+	if err := errors.Join(os.Chown(".", *uid, *gid), syscall.Setgroups(nil), syscall.Setgid(*gid), syscall.Setuid(*uid)); err != nil {
+		return err
+	}
+	return syscall.Exec("./"+name, append([]string{name, "--id", *id}, flag.Args()...), os.Environ())
+}
+
+// A vm is what the requests have said so far.
+type vm struct {
+	CPUs     int    `json:"vcpu_count"`
+	Memory   int    `json:"mem_size_mib"`
+	Kernel   string `json:"kernel_image_path"`
+	Initrd   string `json:"initrd_path"`
+	Cmdline  string `json:"boot_args"`
+	Disk     string `json:"path_on_host"`
+	ReadOnly bool   `json:"is_read_only"`
+	IsRoot   bool   `json:"is_root_device"`
+	CID      uint64 `json:"guest_cid"`
+	Socket   string `json:"uds_path"`
+	Action   string `json:"action_type"`
+}
+
+func firecracker() error {
+	socket, version := flag.String("api-sock", "", ""), flag.Bool("version", false, "")
+	flag.String("id", "", "")
+	flag.String("level", "", "")
+	if flag.Parse(); *version {
+		_, err := fmt.Println("Firecracker v1.16.1")
+		return err
+	}
+	api, err := loadSpec()
+	if err != nil {
+		return err
+	}
+	listener, err := net.Listen("unix", *socket)
+	if err != nil {
+		return err
+	}
+	var v vm
+	return http.Serve(listener, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Content-Type", "application/json")
+		body, err := io.ReadAll(r.Body)
+		if err == nil {
+			err = api.check(r.Method, r.URL.Path, body)
+		}
+		if err == nil && r.URL.Path == "/version" {
+			_, _ = io.WriteString(w, `{"firecracker_version":"1.16.1"}`)
+			return
+		}
+		if err == nil {
+			err = json.Unmarshal(body, &v)
+		}
+		if err == nil && v.Action == "InstanceStart" {
+			err = v.start()
+		}
+		if err != nil {
+			w.WriteHeader(http.StatusBadRequest)
+			_ = json.NewEncoder(w).Encode(map[string]string{"fault_message": err.Error()})
+			return
+		}
+		w.WriteHeader(http.StatusNoContent)
+	}))
+}
+
+// start starts QEMU, with which this process ends.
+func (v vm) start() error {
+	conn, theirs, err := vmm.SocketPair()
+	if err != nil {
+		return err
+	}
+	defer func() { _ = theirs.Close() }()
+	// Firecracker adds the first word. The second stands in for KVM's clock: a
+	// busy emulator fails the kernel's own calibration, and the boot then hangs.
+	cmdline := v.Cmdline + " pci=off tsc_early_khz=2500000"
+	if v.IsRoot {
+		cmdline += " root=/dev/vda"
+	}
+	cmd := exec.Command("qemu-system-x86_64", "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot",
+		"-accel", "tcg", "-cpu", "max,la57=off,erms=off,fsrm=off,pclmulqdq=off", "-smp", fmt.Sprint(v.CPUs), "-m", fmt.Sprint(v.Memory),
+		"-machine", "microvm,acpi=on,pcie=off,auto-kernel-cmdline=off,memory-backend=ram", "-global", "virtio-mmio.force-legacy=false",
+		"-object", fmt.Sprintf("memory-backend-memfd,id=ram,share=on,size=%dM", v.Memory),
+		"-kernel", v.Kernel, "-initrd", v.Initrd, "-append", cmdline,
+		"-blockdev", fmt.Sprintf("driver=file,node-name=root,locking=off,read-only=%s,filename=%s", map[bool]string{true: "on", false: "off"}[v.ReadOnly], v.Disk),
+		"-device", "virtio-blk-device,drive=root",
+		"-chardev", "socket,id=vsock,fd=3", "-device", "vhost-user-vsock-device,chardev=vsock")
+	cmd.ExtraFiles, cmd.Stderr = []*os.File{theirs}, os.Stderr
+	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	started := make(chan error)
+	go func() {
+		runtime.LockOSThread()
+		err := cmd.Start()
+		if started <- err; err == nil {
+			exit(cmd.Wait())
+		}
+	}()
+	go (&device{cid: v.CID, socket: v.Socket}).serve(conn.(*net.UnixConn))
+	return <-started
+}

@@ -31,16 +31,6 @@ func (c *Client) local() *host.Local {
 	return &host.Local{VMM: c.VMM, Accel: c.Accel, CacheDir: filepath.Join(c.Dirs.Cache, "accel"), SimulatorDir: c.Dirs.Simulator()}
 }
 
-// Diagnose says what this machine can launch, and what it lacks for the rest. It
-// starts no VM and uses no network.
-func (c *Client) Diagnose() (host.Diagnosis, error) {
-	c, err := c.withDefaults()
-	if err != nil {
-		return host.Diagnosis{}, err
-	}
-	return c.local().Diagnose(), nil
-}
-
 // launch tells the host the digest, the sizes and the files to boot, and no more.
 func (p *plan) launch(ctx context.Context) (host.VM, error) {
 	p.Progress("starting the VM", 0, 0)

@@ -26,7 +26,7 @@ type Capability struct {
 // A Lack is one thing that a Capability needs and the machine does not have.
 type Lack struct {
 	// Piece is one of os, bare-metal, cpu, bios, kernel, firmware, permissions,
-	// program, quote-service, kvm and setting.
+	// program, quote-service, kvm, setting and bundle.
 	Piece   string `json:"piece"`
 	Problem string `json:"problem"`
 	Cure    string `json:"cure"`
@@ -48,8 +48,10 @@ func (l *Local) Diagnose() Diagnosis {
 	return d
 }
 
+var thisMachine = doctor.ThisMachine
+
 func (l *Local) system() doctor.System {
-	system := doctor.ThisMachine()
+	system := thisMachine()
 	// Whoever names an accelerator overrules what was seen.
 	if l.Accel == "" {
 		system.Seen = newAccelMemo(l.CacheDir).recall()

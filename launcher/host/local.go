@@ -102,7 +102,7 @@ func (l *Local) bootFastest(ctx context.Context, spec Spec) (*localVM, error) {
 	if l.VMM == vmm.Firecracker {
 		return start(ctx, vmm.KVM, false)
 	}
-	choice := accelChoice{memo: newAccelMemo(l.CacheDir), kvmOpens: vmm.MayOpen(vmm.KVMDevice) == nil, headStart: headStart, boot: start}
+	choice := accelChoice{memo: newAccelMemo(l.CacheDir), kvmOpens: thisMachine().MayOpen(vmm.KVMDevice) == nil, headStart: headStart, boot: start}
 	return choice.start(ctx, l.Accel)
 }
 

@@ -18,8 +18,10 @@ type technology struct {
 	name, vendor, processors string
 	// module and parameter name KVM's switch for it, and boot is how to set that.
 	module, parameter, boot string
-	vmType                  int
-	kernel, qemu            vmm.Version
+	// option is the kernel's configuration option for it.
+	option       string
+	vmType       int
+	kernel, qemu vmm.Version
 	// inProcessor reports whether the processor has it.
 	inProcessor func(System) bool
 	// belowKVM says what keeps it off in the BIOS or the firmware.
@@ -30,7 +32,7 @@ type technology struct {
 
 var snp = technology{
 	name: "SEV-SNP", vendor: amd, processors: "an AMD EPYC 7003 (Milan) or later",
-	module: "kvm_amd", parameter: "sev_snp", boot: "kvm_amd.sev_snp=1",
+	module: "kvm_amd", parameter: "sev_snp", boot: "kvm_amd.sev_snp=1", option: "CONFIG_KVM_AMD_SEV",
 	vmType: 4, kernel: vmm.Version{Major: 6, Minor: 11}, qemu: vmm.Version{Major: 9, Minor: 1},
 	inProcessor: func(s System) bool {
 		features, _, _, _ := s.extended(0x8000001f)
@@ -42,7 +44,7 @@ var snp = technology{
 
 var tdx = technology{
 	name: "TDX", vendor: intel, processors: "an Intel Xeon of the 4th generation (Sapphire Rapids) or later",
-	module: "kvm_intel", parameter: "tdx", boot: "kvm_intel.tdx=1 nohibernate",
+	module: "kvm_intel", parameter: "tdx", boot: "kvm_intel.tdx=1 nohibernate", option: "CONFIG_KVM_INTEL_TDX",
 	vmType: 5, kernel: vmm.Version{Major: 6, Minor: 16}, qemu: vmm.Version{Major: 10, Minor: 1},
 	// CPUID does not announce TDX to a host. The models are Sapphire, Emerald and
 	// Granite Rapids, Sierra and Clearwater Forest; later Xeons are in family 19.
@@ -67,7 +69,7 @@ func (s System) confidential(t technology) []Lack {
 		if wrong := s.wrongMachine(t); wrong != nil {
 			return wrong
 		}
-		lacks = s.whyOff(t)
+		lacks = append(s.whyOff(t), s.device(vmm.KVMDevice, nil)...)
 	} else if lacks = s.kvmDevice(); lacks == nil {
 		if mask, err := s.VMTypes(); err != nil {
 			lacks = one("permissions", "/dev/kvm cannot be used: "+err.Error(), "allow this process's container or service that device")
@@ -113,7 +115,7 @@ func (s System) whyOff(t technology) []Lack {
 		return lacks
 	}
 	if !s.exists(t.switchFile()) {
-		return one("kernel", "this kernel's KVM was built without "+t.name, "install a kernel that has CONFIG_KVM_AMD_SEV or CONFIG_KVM_INTEL_TDX, whichever suits the processor")
+		return one("kernel", "this kernel's KVM was built without "+t.name, "install a kernel that has "+t.option)
 	}
 	return one("kernel", t.switchFile()+" is off",
 		fmt.Sprintf(`boot with %q; if it stays off, "sudo dmesg | grep -iE 'sev|tdx'" says why`, t.boot))

@@ -4,8 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os/exec"
 
+	"github.com/cloister/cloister/launcher/host/internal/swtpm"
 	"github.com/cloister/cloister/launcher/host/internal/vmm"
 )
 
@@ -54,7 +54,7 @@ func (s System) whyNoKVM() []Lack {
 	case !s.hasFlag(flag): // the kernel hides what the BIOS has locked off
 		return one("bios", name+" is turned off", "turn "+name+" on in the BIOS")
 	}
-	return one("kernel", "there is no /dev/kvm", fmt.Sprintf(`run "sudo modprobe %s"; if that fails, "sudo dmesg | grep -i kvm" says why`, module))
+	return one("kernel", module+" is not loaded", fmt.Sprintf(`run "sudo modprobe %s"; if that fails, "sudo dmesg | grep -i kvm" says why`, module))
 }
 
 // needKVM points at KVM's own entry, for what builds on it.
@@ -73,10 +73,17 @@ func (s System) vsock() []Lack {
 	return append(s.device(vmm.VsockDevice, absent), s.needKVM()...)
 }
 
-// program checks what a search for a program returned.
-func program(name, path string, err error, least vmm.Version, upgrade string) []Lack {
+func notFound(err error) []Lack {
 	if setup, ok := errors.AsType[*vmm.SetupError](err); ok {
 		return one("program", setup.Problem, setup.Cure)
+	}
+	return nil
+}
+
+// program checks what a search for a program returned.
+func program(name, path string, err error, least vmm.Version, upgrade string) []Lack {
+	if err != nil {
+		return notFound(err)
 	}
 	version, err := versionOf(path)
 	if err != nil {
@@ -94,10 +101,8 @@ func (System) qemu(least vmm.Version, upgrade string) []Lack {
 }
 
 func (System) swtpm() []Lack {
-	if _, err := exec.LookPath("swtpm"); err != nil {
-		return one("program", "swtpm was not found", `install it with "sudo apt-get install swtpm"`)
-	}
-	return nil
+	_, err := swtpm.Find()
+	return notFound(err)
 }
 
 func (System) firecracker() []Lack {

@@ -6,7 +6,6 @@ import (
 	"cmp"
 	"context"
 	"crypto"
-	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -29,7 +28,7 @@ type Certifier func(crypto.PublicKey) ([]byte, error)
 func Find() (string, error) {
 	path, err := exec.LookPath("swtpm")
 	if err != nil {
-		return "", errors.New(`swtpm was not found: install it with "sudo apt-get install swtpm"`)
+		return "", &vmm.SetupError{Problem: "swtpm was not found", Cure: `install it with "sudo apt-get install swtpm"`}
 	}
 	return path, nil
 }

@@ -1,0 +1,56 @@
+package launcher
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/launcher/bundle"
+	"github.com/cloister/cloister/launcher/host"
+)
+
+// Diagnose says what this machine can launch, and what it lacks for the rest. It
+// starts no VM and uses no network.
+func (c *Client) Diagnose() (host.Diagnosis, error) {
+	c, err := c.withDefaults()
+	if err != nil {
+		return host.Diagnosis{}, err
+	}
+	d := c.local().Diagnose()
+	for i := range d.Capabilities {
+		c.diagnoseGuest(&d.Capabilities[i])
+	}
+	return d, nil
+}
+
+// diagnoseGuest adds what the guest of a platform lacks, unless the machine is the
+// wrong one altogether.
+func (c *Client) diagnoseGuest(capability *host.Capability) {
+	platform := attest.Platform(capability.Name)
+	hopeless := func(l host.Lack) bool { return l.Piece == "os" || l.Piece == "cpu" || l.Piece == "bare-metal" }
+	if !platform.Simulated() && !platform.Confidential() && platform != attest.TPM || slices.ContainsFunc(capability.Missing, hopeless) {
+		return
+	}
+	lack := host.Lack{Piece: "program", Problem: agentName + " was not found", Cure: "put it beside this program, or set CLOISTER_GUEST to its path"}
+	if options, err := c.BundleOptions(platform); err == nil {
+		// A run builds the stock kernel's bundle by itself, but compiles no kernel.
+		if options.Kernel != bundle.Slim || isCached(options) {
+			return
+		}
+		lack = host.Lack{
+			Piece: "bundle", Problem: fmt.Sprintf("the slim kernel or the firmware for %s is not in the cache", platform),
+			Cure: fmt.Sprintf(`run "cloister setup --platform %s --kernel slim"`, platform),
+		}
+	}
+	capability.Available, capability.Note, capability.Missing = false, "", append(capability.Missing, lack)
+}
+
+// isCached opens a bundle with no time in which to fetch or build anything.
+func isCached(options bundle.Options) bool {
+	ctx, cancel := context.WithCancel(context.Background())
+	cancel()
+	options.Progress, options.Warn = nil, nil
+	_, err := bundle.Open(ctx, options)
+	return err == nil
+}

@@ -1,0 +1,172 @@
+package host_test
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/launcher"
+	"github.com/cloister/cloister/launcher/host"
+)
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// build compiles a program as "make build" would.
+func build(t *testing.T, output, pkg, ldflags string) string {
+	cmd := exec.Command("go", "build", "-trimpath", "-buildvcs=false", "-ldflags="+ldflags, "-o", output, pkg)
+	cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
+	if out, err := cmd.CombinedOutput(); err != nil {
+		t.Fatalf("build %s: %v\n%s", pkg, err, out)
+	}
+	return output
+}
+
+// realGuest uses the home that all tests share, so Debian's packages are fetched once.
+func realGuest(t *testing.T) (*launcher.Client, host.Spec) {
+	cache, err := os.UserCacheDir()
+	check(t, err)
+	home := filepath.Join(cache, "cloister-test")
+	client := &launcher.Client{Dirs: launcher.Dirs{Cache: filepath.Join(home, "cache"), State: filepath.Join(home, "state")}}
+	if os.Getenv("CLOISTER_GUEST") == "" {
+		client.Agent = build(t, filepath.Join(t.TempDir(), "cloister-guest"), "../../cmd/cloister-guest", "-s -w")
+	}
+	bundle, err := client.Bundle(t.Context(), attest.SimSNP)
+	check(t, err)
+	boot := bundle.Boot(string(attest.SimSNP), 1)
+	return client, host.Spec{
+		Platform: attest.SimSNP, CPUs: 1, Memory: 256 << 20,
+		Firmware: boot.Firmware, Kernel: boot.Kernel, Initrd: boot.Initrd, Cmdline: boot.Cmdline, RootDisk: bundle.Image.Path,
+	}
+}
+
+func needVsock(t *testing.T) {
+	if os.Getenv("CLOISTER_TEST_VSOCK") == "" {
+		t.Skip(`needs KVM and vsock: "make test-kvm" runs it, as does CLOISTER_TEST_VSOCK=1 on a machine that has both`)
+	}
+}
+
+func needFirecracker(t *testing.T) {
+	if _, err := exec.LookPath("firecracker"); err != nil && os.Getenv("CLOISTER_FIRECRACKER") == "" {
+		t.Skip("firecracker is not on the PATH, and CLOISTER_FIRECRACKER is not set")
+	}
+}
+
+func useStandin(t *testing.T, jailed bool) {
+	if jailed && os.Geteuid() != 0 {
+		t.Skip("only root can use a jailer")
+	} else if jailed && exec.Command("unshare", "--pid", "--net", "--ipc", "true").Run() != nil {
+		t.Skip("this root may not make namespaces, which a jailer needs")
+	}
+	ldflags := "-s -w"
+	spec, err := filepath.Abs("../../../shared/platforms/firecracker.yaml")
+	check(t, err)
+	if _, err := os.Stat(spec); err == nil {
+		ldflags += " -X 'main.specFile=" + spec + "'"
+	} else {
+		t.Log("requests go unchecked: Firecracker's API description is not here")
+	}
+	dir := t.TempDir()
+	t.Setenv("CLOISTER_FIRECRACKER", build(t, filepath.Join(dir, "firecracker"), "./internal/standin", ldflags))
+	if t.Setenv("CLOISTER_JAILER", "off"); jailed {
+		check(t, os.Link(filepath.Join(dir, "firecracker"), filepath.Join(dir, "jailer")))
+		t.Setenv("CLOISTER_JAILER", "")
+	}
+	host.PretendKVM(t)
+}
+
+func procFile(pid int, name string) string {
+	data, _ := os.ReadFile(fmt.Sprintf("/proc/%d/%s", pid, name))
+	return string(data)
+}
+
+func descendants(ancestor int) (found []int) {
+	dirs, _ := filepath.Glob("/proc/[0-9]*")
+	for _, dir := range dirs {
+		pid, _ := strconv.Atoi(filepath.Base(dir))
+		if strings.Contains(procFile(pid, "status"), fmt.Sprintf("\nPPid:\t%d\n", ancestor)) {
+			found = append(append(found, pid), descendants(pid)...)
+		}
+	}
+	return found
+}
+
+func guestCIDs(processes []int) (cids []string) {
+	for _, pid := range processes {
+		cids = append(cids, regexp.MustCompile(`guest-cid=\d+`).FindAllString(procFile(pid, "cmdline"), 1)...)
+	}
+	return cids
+}
+
+// eventually's limit only keeps a broken test from hanging.
+func eventually(condition func() bool) bool {
+	for deadline := time.Now().Add(time.Minute); time.Now().Before(deadline); time.Sleep(5 * time.Millisecond) {
+		if condition() {
+			return true
+		}
+	}
+	return false
+}
+
+// awaitVMM returns the descendants of owner once one of them is booting a guest.
+func (s subject) awaitVMM(owner int) (processes []int) {
+	booting := func(pid int) bool {
+		threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/comm", pid))
+		return strings.Contains(procFile(pid, "cmdline"), "\x00-kernel\x00") || slices.ContainsFunc(threads, func(thread string) bool {
+			name, _ := os.ReadFile(thread)
+			return strings.HasPrefix(string(name), "fc_vcpu")
+		})
+	}
+	if !eventually(func() bool { processes = descendants(owner); return slices.ContainsFunc(processes, booting) }) {
+		s.Fatal("no VMM started")
+	}
+	return processes
+}
+
+// wantItsKind keeps a target from passing by way of a fallback.
+func (s subject) wantItsKind(processes []int) {
+	if vsock := len(guestCIDs(processes)) > 0; vsock != strings.Contains(s.Name(), "/qemu-kvm-vsock/") {
+		s.Errorf("vhost-vsock in use: %v", vsock)
+	}
+	if !strings.Contains(s.Name(), "-jailed/") {
+		return
+	}
+	last := processes[len(processes)-1]
+	ours, _ := os.Readlink("/proc/self/ns/net")
+	theirs, _ := os.Readlink(fmt.Sprintf("/proc/%d/ns/net", processes[0]))
+	if status := procFile(last, "status"); strings.Contains(status, "\nUid:\t0\t") || ours == theirs {
+		s.Errorf("the VMM is in %s, and we are in %s:\n%s", theirs, ours, status)
+	}
+}
+
+// files lists all that a VM has made.
+func (s subject) files() (names []string) {
+	entries, _ := os.ReadDir(s.local.CacheDir)
+	for _, entry := range entries {
+		if entry.IsDir() { // the one file is the memory of KVM
+			names = append(names, entry.Name())
+		}
+	}
+	return names
+}
+
+func (s subject) wantGone(processes []int) {
+	s.Helper()
+	// An orphan that is dead but not yet reaped has no command line.
+	alive := func(pid int) bool { return procFile(pid, "cmdline") != "" }
+	if !eventually(func() bool { return !slices.ContainsFunc(processes, alive) && len(s.files()) == 0 }) {
+		s.Errorf("files left: %v; any of the processes %v left: %v", s.files(), processes, slices.ContainsFunc(processes, alive))
+	}
+}

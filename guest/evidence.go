@@ -13,9 +13,9 @@ import (
 	"github.com/google/go-configfs-tsm/configfs/linuxtsm"
 	"golang.org/x/sys/unix"
 
+	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/guest/internal/sys"
 	"github.com/cloister/cloister/guest/internal/tee"
-	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/guest/wire"
 )
 

@@ -193,7 +193,7 @@ func (p *prediction) record(m measure.Measurement) {
 // print gives each register the name that a policy uses.
 func (p *prediction) print(w io.Writer) error {
 	var text strings.Builder
-	line := func(name, value string) { text.WriteString(fmt.Sprintf("%-13s%s\n", name, value)) }
+	line := func(name, value string) { fmt.Fprintf(&text, "%-13s%s\n", name, value) }
 	if p.Platform.Confidential() {
 		line("platform", string(p.Platform))
 	} else {

@@ -57,7 +57,7 @@ func (f *runFlags) run(cmd *cobra.Command, command []string) error {
 	} else {
 		result = &launcher.Result{
 			Version: launcher.ResultVersion, Outcome: launcher.Failed, ExitStatus: statusFailed, Detail: err.Error(),
-			Platform: job.Platform, Simulated: job.Platform.Simulated(),
+			Platform: job.Platform, Simulated: job.Platform.Simulated(), Confidential: job.Platform.Confidential(),
 		}
 	}
 	exit := &exitError{result.ExitStatus, explanation(result, err)}

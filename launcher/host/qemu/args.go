@@ -20,6 +20,9 @@ func (p platform) args(c vmm.Config) []string {
 	if c.Accel == vmm.TCG {
 		p.cpu = emulatedCPU
 	}
+	if c.Platform.Confidential() {
+		c.Memory += bounceBuffers(c.Memory)
+	}
 	var objects []string
 	size := fmt.Sprintf("%dM", c.Memory>>20)
 	if p.memory != "" {

@@ -41,6 +41,10 @@ func platformOf(c vmm.Config) platform {
 	return platform{cpu: "host"}
 }
 
+// bounceBuffers is what to add to an encrypted guest's memory, for it to have as
+// much as any other. Linux sets 6% aside, from 64 MiB to 1 GiB, to share with devices.
+func bounceBuffers(memory int64) int64 { return min(max(memory/15, 64<<20), 1<<30) }
+
 // cBit returns the bit of a physical address that marks it as encrypted, or 0 on
 // a processor that has none. QEMU refuses any value but the host's own.
 func cBit(leaf func(uint32) (eax, ebx, ecx, edx uint32)) uint32 {

@@ -56,7 +56,7 @@ func (l *lab) output(program string, args ...string) string {
 }
 
 func (l *lab) config(platform attest.Platform, accel string) vmm.Config {
-	b, err := bundle.Open(l.t.Context(), bundle.Options{Dir: l.cache, Agent: l.agent, Platform: string(platform)})
+	b, err := bundle.Open(l.t.Context(), bundle.Options{Dir: l.cache, Agent: l.agent, Platform: string(platform), Kernel: os.Getenv("CLOISTER_KERNEL")})
 	l.check(err)
 	// This checks what the recipe records of the firmware.
 	_, err = b.Measurement(string(platform), 2)

@@ -31,7 +31,7 @@ func TestConfidentialArguments(t *testing.T) {
 	line := strings.Join(args(c), " ")
 	for _, want := range []string{
 		"kernel-hashes=on,policy=0x30000,host-data=/wAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAP8= ",
-		"-cpu EPYC-v4 ", "confidential-guest-support=guest", "iommu_platform=on", "-no-reboot",
+		"-cpu EPYC-v4 ", "confidential-guest-support=guest", "iommu_platform=on", "-no-reboot", "-m 1092M ", "size=1092M ",
 	} {
 		if !strings.Contains(line, want) {
 			t.Errorf("no %q in %s", want, line)

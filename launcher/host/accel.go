@@ -3,9 +3,11 @@ package host
 import (
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"io"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"regexp"
 	"time"
@@ -33,13 +35,18 @@ func (a accelChoice) start(ctx context.Context, asked string) (vm *localVM, err 
 	case asked == vmm.TCG, asked == "" && (!a.kvmOpens || seen == vmm.TCG):
 		return a.boot(ctx, vmm.TCG, false)
 	case seen == vmm.KVM:
-		if vm, err = a.boot(ctx, vmm.KVM, true); err != nil && ctx.Err() == nil {
-			a.memo.forget()
+		if vm, err = a.boot(ctx, vmm.KVM, true); err == nil || ctx.Err() != nil {
+			return vm, err
 		}
-		return vm, err
-	case asked == vmm.KVM:
+		a.memo.forget()
+		// QEMU gives up by itself if it lacks vsock, or KVM has been taken away.
+		if exit, ok := errors.AsType[*exec.ExitError](err); !ok || !exit.Exited() {
+			return nil, err
+		}
+	}
+	if asked == vmm.KVM {
 		vm, err = a.boot(ctx, vmm.KVM, false)
-	default:
+	} else {
 		vm, err = a.probe(ctx)
 	}
 	// If nothing boots, KVM is not to blame.

@@ -39,8 +39,7 @@ func (VMM) Start(ctx context.Context, c vmm.Config) (_ vmm.Machine, err error) {
 		}
 	}()
 	args := []string{"--api-sock", apiName, "--level", "Error"}
-	cmd, user := exec.Command(program, args...), -1
-	root := "root"
+	cmd, user, root := exec.Command(program, args...), -1, "root"
 	if jailer != "" {
 		j := newJail(jailer, program, dir.path)
 		cmd, user, root = j.command(args), j.user, j.root()
@@ -59,7 +58,9 @@ func (VMM) Start(ctx context.Context, c vmm.Config) (_ vmm.Machine, err error) {
 	// By then Firecracker has every file open, and the folder can go.
 	m := &machine{call: vmm.Expect(listener, func(net.Conn) bool { return true }, dir.remove)}
 	if m.Process, err = vmm.Spawn("Firecracker", cmd); err != nil {
-		m.call.Close()
+		if m.call.Close(); jailer != "" {
+			err = fmt.Errorf("%w: the jailer needs namespaces, and CLOISTER_JAILER=off does without it", err)
+		}
 		return nil, err
 	}
 	if err := m.configure(ctx, dir.short(apiName), c); err != nil {

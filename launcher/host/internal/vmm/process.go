@@ -57,6 +57,7 @@ func (p *Process) Kill() {
 }
 
 // Failure waits a moment for the process to end, and reports why if it failed.
+// The error wraps an *exec.ExitError.
 func (p *Process) Failure() error {
 	select {
 	case <-p.done:
@@ -66,7 +67,7 @@ func (p *Process) Failure() error {
 	if p.cmd.ProcessState.Success() {
 		return nil
 	}
-	return fmt.Errorf("%s failed (%v): %s", p.name, p.cmd.ProcessState, cmp.Or(strings.TrimSpace(string(p.output)), "it gave no reason"))
+	return fmt.Errorf("%s failed (%w): %s", p.name, &exec.ExitError{ProcessState: p.cmd.ProcessState}, cmp.Or(strings.TrimSpace(string(p.output)), "it gave no reason"))
 }
 
 // head keeps the start of what is written to it. A guest can make its VMM log without end.

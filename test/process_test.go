@@ -67,7 +67,7 @@ func startJob(t *testing.T, stdin io.Reader, args ...string) *job {
 	// As a shell would, so that Ctrl-C can be sent to the whole group.
 	j.SysProcAttr, j.WaitDelay = &syscall.SysProcAttr{Setpgid: true}, time.Second
 	check(t, j.Start())
-	if !eventually(func() bool { j.vmm = childRunning(j.Process.Pid, "-kernel"); return j.vmm != 0 }) {
+	if !eventually(func() bool { j.vmm = childRunning(j.Process.Pid, "\x00-kernel\x00"); return j.vmm != 0 }) {
 		t.Fatalf("no VMM started: %s", &j.transcript)
 	}
 	return j

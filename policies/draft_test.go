@@ -155,6 +155,8 @@ func TestWarnings(t *testing.T) {
 		{"vmpl: 0", "vmpl: [0, 2]", "VMPL above 0"},
 		{"allow: []", "allow: debug", "allowing debug lets the host read"},
 		{"rtmr0: " + strings.Repeat("10", 48), "rtmr0: any", "ACPI"},
+		{"pcr0:", "pcr16:", "leaves the boot open"},
+		{"pcr7:", "pcr23:", "leaves the boot open"},
 		{"min_evaluation_number: 18", "", "older collateral"},
 		{"image: " + strings.Repeat("e1", 32), "image: any", "manifest.image: any"},
 		{"BATCH: any", "PYTHONPATH: any", `"PYTHONPATH" lets`},

@@ -77,6 +77,10 @@ func (m *machine) weaknesses(platform attest.Platform, besideHardware bool) []st
 		for _, status := range m.statuses {
 			add(status != attest.UpToDate, "the status %s has known vulnerabilities", status)
 		}
+	case attest.TPM:
+		add(slices.ContainsFunc(m.measurements, func(one measurement) bool {
+			return one.get("pcr0") == nil || one.get("pcr4") == nil && one.get("pcr7") == nil
+		}), "without pcr0, and pcr4 or pcr7, a measurement leaves the boot open, and what boots can set the other PCRs")
 	}
 	return weak
 }

@@ -32,6 +32,8 @@ type Policy struct {
 	// terms is nil if any manifest will do.
 	terms *terms.Terms
 	cases []testCase
+	// maxReleases is 0 if there is no cap.
+	maxReleases uint64
 }
 
 const baselineID = "baseline"
@@ -58,7 +60,7 @@ func Parse(name string, data []byte) (*Policy, error) {
 	if !root.IsMap() {
 		return nil, fmt.Errorf(`%s: is not a policy, which starts with "version: 1"`, name)
 	}
-	f := root.Fields("version", "description", "expires", "platforms", "simulator_roots", "manifest", "tests")
+	f := root.Fields("version", "description", "expires", "platforms", "simulator_roots", "manifest", "release", "tests")
 	version := f.Need("version", `start the file with "version: 1"`)
 	if text, ok := version.Text(); ok && text != "1" {
 		// Another version's keys would only give misleading faults.
@@ -76,6 +78,7 @@ func Parse(name string, data []byte) (*Policy, error) {
 	if v := f.Need("manifest", `give conditions on the job, or write "manifest: any"`); v.Present() && !v.Is("any") {
 		p.terms = terms.Read(v)
 	}
+	p.maxReleases = readRelease(f.Get("release"))
 	p.cases = readCases(f.Get("tests"))
 	if err := doc.Err(); err != nil {
 		return nil, err

@@ -5,6 +5,7 @@ package rule
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"cel.dev/cel-go/cel"
@@ -72,7 +73,11 @@ type Rule struct {
 	// Says is the author's account of the rule, for people.
 	Says    string
 	program cel.Program
+	reads   []string
 }
+
+// Reads reports whether r names a variable.
+func (r Rule) Reads(name string) bool { return slices.Contains(r.reads, name) }
 
 // Read compiles a list of rules against the names and types of variables.
 func Read(list document.Value, variables func() Variables) []Rule {
@@ -101,13 +106,14 @@ func Read(list document.Value, variables func() Variables) []Rule {
 		says, _ := f.Need("says", "say in plain words what the rule requires").Text()
 		source := f.Need("cel", "give an expression that must be true")
 		if text, ok := source.Text(); ok {
-			rules = append(rules, Rule{Says: says, program: compile(env, source, text)})
+			program, reads := compile(env, source, text)
+			rules = append(rules, Rule{says, program, reads})
 		}
 	}
 	return rules
 }
 
-func compile(env *cel.Env, source document.Value, text string) cel.Program {
+func compile(env *cel.Env, source document.Value, text string) (program cel.Program, reads []string) {
 	ast, issues := env.Compile(text)
 	if issues.Err() != nil {
 		first := issues.Errors()[0]
@@ -116,17 +122,20 @@ func compile(env *cel.Env, source document.Value, text string) cel.Program {
 			problem += "; docs/policies.md lists what a rule in this place can read"
 		}
 		source.Faultf("at character %d: %s", first.Location.Column()+1, problem)
-		return nil
+		return nil, nil
 	}
 	if !ast.OutputType().IsExactType(cel.BoolType) {
 		source.Faultf("gives %s, and a rule must give true or false; compare it with something", ast.OutputType())
-		return nil
+		return nil, nil
 	}
 	program, err := env.Program(ast, cel.CostLimit(maxCost))
 	if err != nil {
 		source.Faultf("%v", err)
 	}
-	return program
+	for _, reference := range ast.NativeRep().ReferenceMap() {
+		reads = append(reads, strings.TrimPrefix(reference.Name, "."))
+	}
+	return program, reads
 }
 
 // ErrUnknown is wrapped by the errors given to Maybe.

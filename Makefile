@@ -4,7 +4,7 @@ LINT_VERSION = 2.12.2
 
 # Debian and Ubuntu packages.
 RUN_PACKAGES = ca-certificates qemu-system-x86
-TEST_PACKAGES = $(RUN_PACKAGES) cpio cryptsetup-bin erofs-utils libc-bin patch python3 skopeo swtpm tpm2-tools xz-utils
+TEST_PACKAGES = $(RUN_PACKAGES) cpio cryptsetup-bin erofs-utils libc-bin patch postgresql python3 skopeo swtpm tpm2-tools xz-utils
 
 # Debian keeps veritysetup and ldconfig off an ordinary user's PATH.
 export PATH := $(PATH):/usr/sbin:/sbin
@@ -30,7 +30,7 @@ test:
 # Suites that need a program from outside this system's Debian.
 test-integration:
 	@test/install.sh $(TEST_PACKAGES)
-	go test -count=1 -timeout 30m -tags integration -run '^TestIntegration' -p 1 ./test ./launcher/host/qemu
+	go test -count=1 -timeout 30m -tags integration -run '^TestIntegration' -p 1 ./test ./launcher/host/qemu ./keys
 
 # The VM scripts on this machine's SEV-SNP or TDX.
 test-hardware: build
@@ -38,8 +38,9 @@ test-hardware: build
 	test/hardware.sh $(PLATFORM)
 
 bench:
-	@test/install.sh $(RUN_PACKAGES) cpio
+	@test/install.sh $(RUN_PACKAGES) cpio postgresql
 	go test -run '^$$' -bench ColdRun -benchtime 15x -timeout 30m ./test
+	go test -run '^$$' -bench Releases -benchtime 10000x ./keys
 	go test -run '^$$' -bench Gigabyte -benchtime 1x -timeout 30m ./test
 
 LINT = $(or $(shell command -v golangci-lint),bin/golangci-lint)

@@ -1,88 +1,36 @@
 // Package keys releases secrets to attested guests.
+//
+// A [Broker] does that in this process. A [Server] is the same broker over a
+// durable store, for many tenants, and a [Client] reaches one. docs/broker.md
+// describes them.
 package keys
 
 import (
 	"context"
 	"crypto/ed25519"
-	"crypto/rand"
 	"crypto/x509"
-	"errors"
-	"fmt"
 	"sync"
 	"time"
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/guest/wire"
+	"github.com/cloister/cloister/keys/internal/store"
 	"github.com/cloister/cloister/policies"
 )
 
-// nonceLife leaves room for a TDX quote, which may take 30 s.
-const nonceLife = 2 * time.Minute
-
-// ErrStaleNonce refuses a request whose nonce this broker did not issue, or has
-// seen before, or issued too long ago.
-var ErrStaleNonce = errors.New("the broker's nonce is unknown, used or expired")
-
-// A Broker holds secrets in memory and releases each on the terms of its policy.
-// It trusts nothing that its caller has checked. It is safe for concurrent use.
-type Broker struct {
-	// Source supplies the vendors' collateral for the secrets that are Put after
-	// it is set. With none, evidence must bring its own.
-	Source attest.Source
-
-	key ed25519.PrivateKey
-	now func() time.Time
-
-	mu      sync.Mutex // guards both maps
-	secrets map[string]secret
-	nonces  map[manifest.Bytes32]time.Time // to their expiry
-}
-
-type secret struct {
-	value    manifest.Opening
-	policy   *policies.Policy
-	verifier *attest.Verifier
-}
-
-// NewBroker returns an empty broker with a fresh identity.
-func NewBroker() *Broker {
-	seed := make([]byte, ed25519.SeedSize)
-	_, _ = rand.Read(seed) // documented never to fail
-	return &Broker{
-		key:     ed25519.NewKeyFromSeed(seed),
-		now:     time.Now,
-		secrets: make(map[string]secret),
-		nonces:  make(map[manifest.Bytes32]time.Time),
-	}
-}
-
-// Key is the identity that a manifest names for each of b's secrets.
-func (b *Broker) Key() manifest.Bytes32 { return manifest.Bytes32(b.key.Public().(ed25519.PublicKey)) }
-
-// Put stores a secret. Simulated evidence must chain to one of simRoots, or to a
-// root that the policy names, and the policy must allow it.
-func (b *Broker) Put(name string, value manifest.Opening, policy *policies.Policy, simRoots []*x509.Certificate) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	verifier := policy.Verifier(simRoots)
-	verifier.Source = b.Source
-	b.secrets[name] = secret{value, policy, verifier}
-}
-
-// Challenge issues a nonce that is good for one Release.
-func (b *Broker) Challenge() wire.Challenge {
-	c := wire.Challenge{Broker: b.Key()}
-	_, _ = rand.Read(c.Nonce[:])
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	for nonce, expiry := range b.nonces {
-		if !b.now().Before(expiry) {
-			delete(b.nonces, nonce)
-		}
-	}
-	b.nonces[c.Nonce] = b.now().Add(nonceLife)
-	return c
+// A Releaser is a broker as a job's owner sees it: a *Broker or a *Client.
+type Releaser interface {
+	// Key is the identity that a manifest names for each of the broker's secrets.
+	Key() manifest.Bytes32
+	// Needs checks that the broker has the secrets that job wants of it, and lists
+	// what else their policies must see opened. [Disclose] is its usual caller.
+	Needs(ctx context.Context, job policies.Job) ([]manifest.Commitment, error)
+	// Challenge issues a nonce that is good for one Release.
+	Challenge(ctx context.Context) (wire.Challenge, error)
+	// Release returns every secret that the manifest wants of the broker, or none.
+	// A refusal is an *Error. The nonce is spent either way.
+	Release(ctx context.Context, r Request) (*wire.Release, error)
 }
 
 // A Request asks for all that a manifest wants of one broker.
@@ -94,66 +42,94 @@ type Request struct {
 	Job      policies.Job
 }
 
-// Release returns every secret that the manifest wants of b, or none. A policy's
-// refusal is a *policies.Refusal. The nonce is spent either way.
-func (b *Broker) Release(ctx context.Context, r Request) (*wire.Release, error) {
-	if !b.spend(r.Nonce) {
-		return nil, ErrStaleNonce
-	}
-	if r.Job.Manifest == nil {
-		return nil, errors.New("the request has no manifest")
-	}
-	encoded, err := r.Job.Manifest.Encode()
-	if err != nil {
-		return nil, err
-	}
-	evidence, err := attest.Parse(r.Evidence)
-	if err != nil {
-		return nil, err
-	}
-	reportData := r.Guest.BindRelease(wire.Challenge{Broker: b.Key(), Nonce: r.Nonce})
-	expect := policies.Expect{ReportData: reportData[:], Job: &r.Job, Time: b.now()}
-
-	var grants []wire.Grant
-	for _, wanted := range r.Job.Manifest.Secrets {
-		if wanted.Broker != b.Key() {
-			continue
+// Disclose returns job with only those of its openings that b needs.
+func Disclose(ctx context.Context, b Releaser, job policies.Job) (policies.Job, error) {
+	shown := policies.Job{Manifest: job.Manifest, Disclosure: make(manifest.Disclosure)}
+	// Names come first, and then the digests that those call for.
+	for range 2 {
+		needs, err := b.Needs(ctx, shown)
+		if err != nil || len(needs) == 0 {
+			return shown, err
 		}
-		value, err := b.judge(ctx, wanted.Name, evidence, expect)
-		if err != nil {
-			return nil, fmt.Errorf("secret %q: %w", wanted.Name, err)
+		for _, c := range needs {
+			if opening, ok := job.Disclosure[c]; ok {
+				shown.Disclosure[c] = opening
+			}
 		}
-		grants = append(grants, wire.Grant{Name: wanted.Name, Delivery: wire.AsFile, Secret: value})
 	}
-	// Only an appraised guest gets a signature, even over nothing.
-	if len(grants) == 0 {
-		return nil, errors.New("the manifest wants no secret of this broker")
-	}
-	return wire.SealRelease(b.key, manifest.Digest(encoded), r.Nonce, r.Guest, grants)
+	return shown, nil
 }
 
-func (b *Broker) spend(nonce manifest.Bytes32) bool {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	expiry, ok := b.nonces[nonce]
-	delete(b.nonces, nonce)
-	return ok && b.now().Before(expiry)
+// A Broker releases each secret on the terms of its policy. It trusts nothing that
+// its caller has checked. It is safe for concurrent use.
+type Broker struct {
+	*core
+	caller caller
 }
 
-// judge returns a secret's value if its policy accepts the guest and the job.
-func (b *Broker) judge(ctx context.Context, name string, evidence *attest.Evidence, expect policies.Expect) (manifest.Opening, error) {
+// A core is what all the callers of one broker share.
+type core struct {
+	store   store.Store
+	dataKey dataKey
+	key     ed25519.PrivateKey
+	// nonceKey lets any broker on the store know a nonce that another issued.
+	nonceKey []byte
+	now      func() time.Time
+
+	source    attest.Source
+	simulator string // this installation's folder, if it has one
+
+	mu       sync.Mutex // guards the rest
+	judges   map[string]*judge
+	simRoots []*x509.Certificate
+	swept    time.Time
+}
+
+// NewBroker returns an empty broker with a fresh identity, and a store in memory.
+func NewBroker() (*Broker, error) {
+	ctx := context.Background() // memory never waits
+	records, key := store.Memory(), newDataKey()
+	if err := records.Update(ctx, func(tx *store.Tx) error { return found(key.writer(tx)) }); err != nil {
+		return nil, err
+	}
+	c, err := openCore(ctx, records, key)
+	return &Broker{c, caller{tenant: DefaultTenant, token: Token{ID: localActor, Scopes: []Scope{ScopeAdmin}}}}, err
+}
+
+// Key implements Releaser.
+func (c *core) Key() manifest.Bytes32 { return manifest.Bytes32(c.key.Public().(ed25519.PublicKey)) }
+
+// Put stores a secret under a new name. The verifier must come from policy.Verifier.
+func (b *Broker) Put(ctx context.Context, name string, value manifest.Opening, policy *policies.Policy, verifier *attest.Verifier) error {
+	j := &judge{policy: policy, verifier: verifier, given: true}
+	id := "local:" + newID()
 	b.mu.Lock()
-	s, ok := b.secrets[name]
+	b.judges[id] = j
 	b.mu.Unlock()
-	if !ok {
-		return manifest.Opening{}, errors.New("the broker has no such secret")
-	}
-	result, err := s.verifier.Verify(ctx, evidence)
-	if err != nil {
-		return manifest.Opening{}, err
-	}
-	if err := s.policy.Appraise(result, expect).Err(); err != nil {
-		return manifest.Opening{}, err
-	}
-	return s.value, nil
+	_, err := b.create(ctx, name, value, id, nil)
+	return err
+}
+
+// view reads a snapshot of the store.
+func (c *core) view(ctx context.Context, read func(reader) error) error {
+	return c.store.View(ctx, func(r store.Reader) error { return read(reader{r, c.dataKey}) })
+}
+
+// change makes one change and its log entry durable together, provided that the
+// caller's token is still good. apply says what the entry is to hold.
+func (b *Broker) change(ctx context.Context, action string, apply func(writer, *Entry) error) (logged, error) {
+	var done logged
+	err := b.store.Update(ctx, func(tx *store.Tx) (err error) {
+		w := b.dataKey.writer(tx)
+		if err := b.caller.stillValid(w.reader); err != nil {
+			return err
+		}
+		entry := Entry{Time: b.now(), Tenant: b.caller.tenant, Actor: b.caller.actor(), Address: b.caller.address, Action: action}
+		if err := apply(w, &entry); err != nil {
+			return err
+		}
+		done, err = appendEntry(w, entry)
+		return err
+	})
+	return done, err
 }

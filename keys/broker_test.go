@@ -2,8 +2,9 @@ package keys
 
 import (
 	"bytes"
-	"crypto/hpke"
+	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 	"sync"
@@ -11,155 +12,239 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
-	"github.com/cloister/cloister/attest/measure"
-	"github.com/cloister/cloister/attest/sim"
 	"github.com/cloister/cloister/guest/wire"
+	"github.com/cloister/cloister/keys/internal/store"
 	"github.com/cloister/cloister/policies"
 )
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-// An exchange is an honest guest asking a broker for the secret "salt".
+// An exchange is a guest that wants the secret "salt" of a broker.
 type exchange struct {
-	broker    *Broker
-	authority *sim.Authority
-	guest     sim.Guest
-	key       hpke.PrivateKey
-	manifest  *manifest.Manifest
+	*guest
+	broker Releaser
+	core   *core
+	put    func(name string, policy []byte)
 }
 
-func newExchange(t *testing.T, simDir string) *exchange {
-	x := &exchange{broker: NewBroker()}
-	var err error
-	x.authority, err = sim.Open(simDir)
-	check(t, err)
-	x.key, err = wire.NewEncryptionKey()
-	check(t, err)
-	x.guest = sim.Guest{Platform: attest.SimSNP, Measurement: bytes.Repeat([]byte{1}, 48)}
-	x.manifest = &manifest.Manifest{
-		Version: manifest.Version, Image: manifest.Image{RootHash: manifest.Bytes32{1}, Blocks: 1},
-		Limits: manifest.Limits{CPUs: 1, Memory: 1, Disk: 1, PIDs: 1}, Owner: manifest.Bytes32{1}, Nonce: manifest.Bytes32{1},
-		Secrets: []manifest.Secret{{Name: "salt", Broker: x.broker.Key()}},
+func embedded(t *testing.T) *exchange {
+	b := must(NewBroker())
+	return &exchange{broker: b, core: b.core, put: func(name string, text []byte) {
+		policy := must(policies.Parse(name, text))
+		check(t, b.Put(t.Context(), name, manifest.NewOpening([]byte("value of "+name)), policy, policy.Verifier(nil)))
+	}}
+}
+
+func served(t *testing.T) *exchange {
+	s := serve(t, newHome(t, ""), Options{})
+	return &exchange{broker: s.client(t, "", ScopeRelease, ScopeRead), core: s.core, put: func(name string, text []byte) {
+		putSecret(t, s.operator, name, "value of "+name, text)
+	}}
+}
+
+func (x *exchange) want(name string, policy []byte) {
+	x.put(name, policy)
+	x.job.Manifest.Secrets = append(x.job.Manifest.Secrets, manifest.Secret{Name: name, Broker: x.broker.Key()})
+}
+
+// race sends one request many times at once, and requires that one wins.
+func race(t *testing.T, r Request, brokers ...Releaser) {
+	t.Helper()
+	var released, stale atomic.Int32
+	var callers sync.WaitGroup
+	for i := range 8 {
+		callers.Go(func() {
+			if _, err := brokers[i%len(brokers)].Release(t.Context(), r); err == nil {
+				released.Add(1)
+			} else if failed(err, checkNonce) {
+				stale.Add(1)
+			}
+		})
 	}
-	x.put(t, simDir, "salt", x.guest.Measurement)
-	return x
+	if callers.Wait(); released.Load() != 1 || stale.Load() != 7 {
+		t.Errorf("%d released and %d stale, want 1 and 7", released.Load(), stale.Load())
+	}
 }
 
-func (x *exchange) put(t *testing.T, simDir, name string, measurement []byte) {
-	policy, err := policies.Pin(attest.SimSNP, measure.Measurement{Digest: measurement})
-	check(t, err)
-	roots, err := sim.Roots(simDir)
-	check(t, err)
-	x.broker.Put(name, manifest.NewOpening([]byte("value of "+name)), policy, roots)
+// A brokenStore keeps nothing that is written.
+type brokenStore struct{ store.Store }
+
+func (s brokenStore) Update(ctx context.Context, write func(*store.Tx) error) error {
+	return s.Store.Update(ctx, func(tx *store.Tx) error { return errors.Join(write(tx), errors.New("disk is full")) })
 }
 
-func (x *exchange) request(t *testing.T) Request {
-	encoded, err := x.manifest.Encode()
-	check(t, err)
-	digest := manifest.Digest(encoded)
-	x.guest.HostData = digest[:]
-	challenge, keys := x.broker.Challenge(), wire.Keys{Encryption: x.key.PublicKey().Bytes()}
-	evidence, err := x.authority.Attest(x.guest, keys.BindRelease(challenge))
-	check(t, err)
-	return Request{Nonce: challenge.Nonce, Guest: keys, Evidence: evidence, Job: policies.Job{Manifest: x.manifest}}
-}
-
-func TestBroker(t *testing.T) {
-	simDir := t.TempDir()
-
-	t.Run("releases to the attested key", func(t *testing.T) {
-		x := newExchange(t, simDir)
-		x.put(t, simDir, "unwanted", x.guest.Measurement)
-		r := x.request(t)
-		release, err := x.broker.Release(t.Context(), r)
+var behaviours = map[string]func(*testing.T, *exchange){
+	"releases to the attested key, with a record": func(t *testing.T, x *exchange) {
+		x.put("unwanted", anyJob())
+		before := stamp(time.Now())
+		value, r, err := x.fetch(x.broker)
 		check(t, err)
-		grants, err := release.Open(manifest.Bytes32(x.guest.HostData), wire.Challenge{Broker: x.broker.Key(), Nonce: r.Nonce}, x.key)
-		if err != nil || len(grants) != 1 || string(grants[0].Secret.Value) != "value of salt" {
-			t.Errorf("got %v, %v", grants, err)
+		if value != "value of salt" || r.Manifest != x.digest() || len(r.Secrets) != 1 || r.Secrets[0].Version != 1 ||
+			r.Time.Before(before) || !r.Simulated || r.LogIndex == 0 || r.Guest != (manifest.Bytes32{7}) {
+			t.Errorf("got %q, %+v", value, r)
 		}
-	})
-
-	t.Run("spends a nonce once", func(t *testing.T) {
-		x := newExchange(t, simDir)
-		r := x.request(t)
-		var released, stale atomic.Int32
+	},
+	"signs its record": func(t *testing.T, x *exchange) {
+		record := must(x.broker.Release(t.Context(), x.request(x.broker))).Record
+		record.Payload = bytes.Replace(record.Payload, []byte(`"simulated":true`), []byte(`"simulated":false`), 1)
+		wantText(t, only(record.Open(x.broker.Key())), "not signed by the broker")
+	},
+	"spends a nonce once": func(t *testing.T, x *exchange) { race(t, x.request(x.broker), x.broker) },
+	"spends a nonce on a refusal": func(t *testing.T, x *exchange) {
+		r := x.request(x.broker)
+		bad := r
+		bad.Evidence = []byte("junk")
+		wantError(t, only(x.broker.Release(t.Context(), bad)), Refused, "unreadable")
+		wantError(t, only(x.broker.Release(t.Context(), r)), Refused, "nonce")
+	},
+	"forgets expired nonces, and still refuses them if the clock goes back": func(t *testing.T, x *exchange) {
+		r := x.request(x.broker)
+		must(x.broker.Release(t.Context(), r))
+		x.core.now = func() time.Time { return time.Now().Add(nonceLife + time.Second) }
+		wantValue(t, x.broker, "salt", "value of salt")
+		check(t, x.core.view(t.Context(), func(r reader) error {
+			if spent := must(r.Scan(noncePrefix, "", 9)); len(spent) != 1 {
+				t.Errorf("%d nonces are kept, want 1", len(spent))
+			}
+			return nil
+		}))
+		x.core.now = time.Now
+		wantError(t, only(x.broker.Release(t.Context(), r)), Refused, "nonce")
+	},
+	"names a secret that it lacks": func(t *testing.T, x *exchange) {
+		x.job.Manifest.Secrets[0].Name = "slat"
+		wantError(t, only(Disclose(t.Context(), x.broker, x.job)), NotFound, `"slat": the broker has no such`)
+		wantError(t, fetchError(x.broker, "slat"), NotFound, `"slat": the broker has no such`)
+	},
+	"signs nothing for a manifest that wants nothing": func(t *testing.T, x *exchange) {
+		x.job.Manifest.Secrets[0].Broker = manifest.Bytes32{1}
+		wantError(t, only(x.broker.Release(t.Context(), x.request(x.broker))), Invalid, "wants no secret")
+	},
+	"releases nothing that it cannot log": func(t *testing.T, x *exchange) {
+		x.core.store = brokenStore{x.core.store}
+		if release, err := x.broker.Release(t.Context(), x.request(x.broker)); release != nil || err == nil {
+			t.Errorf("got %v, %v", release, err)
+		}
+	},
+	"holds a cap against a crowd": func(t *testing.T, x *exchange) {
+		x.want("scarce", policyText(goodMeasurement, "manifest: any\nrelease: {delivery: file, max: 3}"))
+		var released, capped atomic.Int32
 		var callers sync.WaitGroup
-		for range 8 {
+		for range 10 {
 			callers.Go(func() {
-				if _, err := x.broker.Release(t.Context(), r); err == nil {
+				if _, _, err := x.fetch(x.broker); err == nil {
 					released.Add(1)
-				} else if errors.Is(err, ErrStaleNonce) {
-					stale.Add(1)
+				} else if failed(err, checkReleases) {
+					capped.Add(1)
 				}
 			})
 		}
-		if callers.Wait(); released.Load() != 1 || stale.Load() != 7 {
-			t.Errorf("%d released and %d stale, want 1 and 7", released.Load(), stale.Load())
-		}
-	})
-
-	t.Run("lets a nonce expire", func(t *testing.T) {
-		x := newExchange(t, simDir)
-		r := x.request(t)
-		x.broker.now = func() time.Time { return time.Now().Add(nonceLife) }
-		if _, err := x.broker.Release(t.Context(), r); !errors.Is(err, ErrStaleNonce) {
-			t.Errorf("got %v", err)
-		}
-	})
-
-	t.Run("names a secret that it lacks", func(t *testing.T) {
-		x := newExchange(t, simDir)
-		x.manifest.Secrets[0].Name = "slat"
-		if _, err := x.broker.Release(t.Context(), x.request(t)); err == nil || !strings.Contains(err.Error(), `"slat": the broker has no such`) {
-			t.Errorf("got %v", err)
-		}
-	})
-
-	for name, c := range map[string]struct {
-		check string
-		spoil func(*testing.T, *exchange) Request
-	}{
-		"old evidence under a new nonce": {"report_data", func(t *testing.T, x *exchange) Request {
-			r := x.request(t)
-			r.Nonce = x.broker.Challenge().Nonce
-			return r
-		}},
-		"the owner's key for the guest's": {"report_data", func(t *testing.T, x *exchange) Request {
-			r := x.request(t)
-			own, err := wire.NewEncryptionKey()
-			check(t, err)
-			r.Guest.Encryption = own.PublicKey().Bytes()
-			return r
-		}},
-		"another manifest": {"manifest", func(t *testing.T, x *exchange) Request {
-			r := x.request(t)
-			x.manifest.Command = []string{"sh"}
-			return r
-		}},
-		"a debug guest": {"debug", func(t *testing.T, x *exchange) Request {
-			x.guest.Debug = true
-			return x.request(t)
-		}},
-		"one secret of two": {"measurement", func(t *testing.T, x *exchange) Request {
-			x.put(t, simDir, "stricter", bytes.Repeat([]byte{2}, 48))
-			x.manifest.Secrets = append(x.manifest.Secrets, manifest.Secret{Name: "stricter", Broker: x.broker.Key()})
-			return x.request(t)
-		}},
-	} {
-		t.Run("refuses "+name, func(t *testing.T) {
-			x := newExchange(t, simDir)
-			release, err := x.broker.Release(t.Context(), c.spoil(t, x))
-			refusal, ok := errors.AsType[*policies.Refusal](err)
-			if release != nil || !ok || !slices.ContainsFunc(refusal.Checks, func(f attest.Check) bool { return f.Name == c.check }) {
-				t.Errorf("got %v, want check %q to fail", err, c.check)
+		callers.Wait()
+		check(t, x.core.view(t.Context(), func(r reader) error {
+			salt := must(need[Secret](r, secretPrefix+"default/salt"))
+			if released.Load() != 3 || capped.Load() != 7 || salt.Versions[0].Releases != 3 {
+				t.Errorf("%d released and %d capped, and salt is %+v", released.Load(), capped.Load(), salt)
 			}
-		})
+			return nil
+		}))
+	},
+	"is shown only what its policies need": func(t *testing.T, x *exchange) {
+		m, d, digest := x.job.Manifest, x.job.Disclosure, "sha256:"+strings.Repeat("ab", 32)
+		m.Env = []manifest.Variable{{Name: "FREE", Value: d.Commit("private")}, {Name: "MODE", Value: d.Commit("strict")}}
+		m.Inputs = []manifest.Input{{Name: d.Commit("a.py"), Content: d.Commit(digest)}, {Name: d.Commit("scans"), Content: d.Commit("tree-sha256:00")}}
+		const open = "image: any, command: any, limits: any, secrets: any"
+		for i, c := range []struct{ terms, shown string }{
+			{"any", ""},
+			{"{" + open + ", env: any, inputs: any}", ""},
+			{"{" + open + ", env: {FREE: any, MODE: strict}, inputs: [{code: a.py, digest: '" + digest + "'}, {data: scans, folder: true}]}", "a.py scans " + digest + " strict"},
+			{"{" + open + `, env: any, inputs: any, rules: {says: x, cel: "'a.py' in manifest.input_names && 'MODE' in manifest.env_names"}}`, "a.py scans"},
+			{"{" + open + `, env: any, inputs: any, rules: {says: x, cel: "manifest.env.MODE == 'strict'"}}`, "private strict"},
+			{"{" + open + `, env: any, inputs: any, rules: {says: x, cel: "size(.manifest.inputs) == 2"}}`, "a.py scans " + digest + " tree-sha256:00"},
+		} {
+			m.Secrets = nil
+			x.want(fmt.Sprint("s", i), policyText(goodMeasurement, "manifest: "+c.terms))
+			r := x.request(x.broker)
+			r.Job = must(Disclose(t.Context(), x.broker, x.job))
+			var shown []string
+			for _, opening := range r.Job.Disclosure {
+				shown = append(shown, string(opening.Value))
+			}
+			slices.Sort(shown)
+			if _, err := x.broker.Release(t.Context(), r); err != nil || strings.Join(shown, " ") != c.shown {
+				t.Errorf("%s: showed %q, want %q: %v", c.terms, shown, c.shown, err)
+			}
+		}
+	},
+}
+
+var refusals = map[string]struct {
+	check string
+	spoil func(*exchange) Request
+}{
+	"a nonce that it never issued": {checkNonce, func(x *exchange) Request {
+		c := must(x.broker.Challenge(context.Background()))
+		c.Nonce[3]++ // a later expiry
+		return x.answer(c)
+	}},
+	"an expired nonce": {checkNonce, func(x *exchange) Request {
+		r := x.request(x.broker)
+		x.core.now = func() time.Time { return time.Now().Add(nonceLife) }
+		return r
+	}},
+	"old evidence under a new nonce": {"report_data", func(x *exchange) Request {
+		r := x.request(x.broker)
+		r.Nonce = must(x.broker.Challenge(context.Background())).Nonce
+		return r
+	}},
+	"the owner's key for the guest's": {"report_data", func(x *exchange) Request {
+		r := x.request(x.broker)
+		r.Guest.Encryption = must(wire.NewEncryptionKey()).PublicKey().Bytes()
+		return r
+	}},
+	"another manifest": {"manifest", func(x *exchange) Request {
+		r := x.request(x.broker)
+		x.job.Manifest.Command = []string{"sh"}
+		return r
+	}},
+	"a debug guest": {"debug", func(x *exchange) Request {
+		x.Debug = true
+		return x.request(x.broker)
+	}},
+	"one secret of two": {"measurement", func(x *exchange) Request {
+		x.want("stricter", policyText(bytes.Repeat([]byte{2}, 48), "manifest: any"))
+		return x.request(x.broker)
+	}},
+	"a looser confinement": {"manifest_egress", func(x *exchange) Request {
+		x.want("stricter", policyText(goodMeasurement, "manifest: {image: any, command: any, limits: any, secrets: any}"))
+		x.job.Manifest.Egress = []manifest.Egress{{Host: "example.com", Port: 443}}
+		return x.request(x.broker)
+	}},
+	"another installation's simulator": {"chain", func(x *exchange) Request {
+		x.want("stricter", []byte("version: 1\nplatforms: {sim-snp: {measurements: any, products: any}}\nmanifest: any"))
+		return x.request(x.broker)
+	}},
+}
+
+// TestBroker holds an embedded broker and a server to the same behaviour.
+func TestBroker(t *testing.T) {
+	for form, start := range map[string]func(*testing.T) *exchange{"embedded": embedded, "served": served} {
+		run := func(name string, test func(*testing.T, *exchange)) {
+			t.Run(form+"/"+name, func(t *testing.T) {
+				t.Parallel()
+				x := start(t)
+				x.guest = newGuest(x.broker.Key())
+				x.want("salt", anyJob())
+				test(t, x)
+			})
+		}
+		for name, test := range behaviours {
+			run(name, test)
+		}
+		for name, c := range refusals {
+			run("refuses "+name, func(t *testing.T, x *exchange) {
+				if release, err := x.broker.Release(t.Context(), c.spoil(x)); release != nil || !failed(err, c.check) {
+					t.Errorf("got %v, want check %q to fail", err, c.check)
+				}
+			})
+		}
 	}
 }

@@ -34,8 +34,10 @@ type plan struct {
 	owner      ed25519.PrivateKey
 	inputBytes int64
 
-	broker  *keys.Broker
-	secrets map[string]manifest.Opening
+	// embedded is to hold secrets, and is nil if there are none. brokers are the others.
+	embedded *keys.Broker
+	secrets  map[string]manifest.Opening
+	brokers  []*broker
 }
 
 // Describe returns the manifest that job would run under, without starting a VM.
@@ -67,7 +69,13 @@ func (c *Client) prepare(ctx context.Context, job Job) (*plan, error) {
 	if err := checkOutDir(job.OutDir); err != nil {
 		return nil, err
 	}
+	if err := p.reachBrokers(ctx); err != nil {
+		return nil, err
+	}
 	if err := p.complete(ctx); err != nil {
+		return nil, err
+	}
+	if err := p.askBrokers(ctx); err != nil {
 		return nil, err
 	}
 	if err := p.openBundle(ctx); err != nil {
@@ -121,25 +129,6 @@ func (p *plan) describeEnv() error {
 			return fmt.Errorf("variable %q has a NUL byte or is over 128K: pass it as a secret or an input", name)
 		}
 		p.manifest.Env = append(p.manifest.Env, manifest.Variable{Name: name, Value: p.disclosure.Commit(value)})
-	}
-	return nil
-}
-
-func (p *plan) describeSecrets() error {
-	p.broker, p.secrets = keys.NewBroker(), make(map[string]manifest.Opening)
-	total := 0
-	for _, s := range p.job.Secrets {
-		if _, ok := p.secrets[s.Name]; ok {
-			return fmt.Errorf("secret %q is given twice", s.Name)
-		}
-		if total += len(s.Value); total > MaxSecretBytes {
-			return fmt.Errorf("secret %q takes the job's secrets past %dM: pass large files as inputs", s.Name, MaxSecretBytes/mib)
-		}
-		p.secrets[s.Name] = manifest.NewOpening(s.Value)
-	}
-	for _, name := range slices.Sorted(maps.Keys(p.secrets)) {
-		p.manifest.Secrets = append(p.manifest.Secrets,
-			manifest.Secret{Name: name, Broker: p.broker.Key(), Value: p.secrets[name].Commitment()})
 	}
 	return nil
 }

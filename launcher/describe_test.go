@@ -73,7 +73,7 @@ func TestTheManifestHidesValues(t *testing.T) {
 	t.Chdir(t.TempDir())
 	check(t, os.WriteFile("jane-doe.csv", []byte("abc"), 0o644))
 	p, err := (&Client{Dirs: Dirs{Cache: "cache", State: "state"}}).draft(Job{
-		Env: map[string]string{"TOKEN": "hunter2"}, Inputs: []Input{{Path: "jane-doe.csv"}}, Secrets: []Secret{{"salt", []byte("pepper")}},
+		Env: map[string]string{"TOKEN": "hunter2"}, Inputs: []Input{{Path: "jane-doe.csv"}}, Secrets: []Secret{{Name: "salt", Value: []byte("pepper")}},
 	})
 	check(t, err)
 	check(t, p.describeInputs(t.Context()))

@@ -10,6 +10,7 @@ import (
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/keys"
 	"github.com/cloister/cloister/launcher/host"
 	"github.com/cloister/cloister/policies"
 )
@@ -69,8 +70,11 @@ type Input struct {
 
 // A Secret appears as the file /run/secrets/Name.
 type Secret struct {
-	Name  string
+	Name string
+	// Value is that of a local secret. It must be empty if Broker is set.
 	Value []byte
+	// Broker, if set, holds the secret. The owner never sees it.
+	Broker keys.Releaser
 }
 
 // A Terminal is the size of the workload's terminal, at first and later.

@@ -2,38 +2,129 @@ package launcher
 
 import (
 	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
 
+	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/keys"
+	"github.com/cloister/cloister/policies"
 )
 
+// A broker is one that the manifest names, with as much of the job as it is shown.
+type broker struct {
+	keys.Releaser
+	shown policies.Job
+}
+
+func (p *plan) describeSecrets() (err error) {
+	p.secrets = make(map[string]manifest.Opening)
+	secrets := slices.SortedFunc(slices.Values(p.job.Secrets), func(a, b Secret) int { return strings.Compare(a.Name, b.Name) })
+	total := 0
+	for i, s := range secrets {
+		wanted := manifest.Secret{Name: s.Name}
+		switch total += len(s.Value); {
+		case i > 0 && secrets[i-1].Name == s.Name:
+			return fmt.Errorf("secret %q is given twice", s.Name)
+		case total > MaxSecretBytes:
+			return fmt.Errorf("secret %q takes the job's secrets past %dM: pass large files as inputs", s.Name, MaxSecretBytes/mib)
+		case s.Broker != nil && len(s.Value) > 0:
+			return fmt.Errorf("secret %q has both a value and a broker", s.Name)
+		case s.Broker != nil:
+			wanted.Broker = s.Broker.Key()
+			if !slices.ContainsFunc(p.brokers, func(b *broker) bool { return b.Key() == wanted.Broker }) {
+				p.brokers = append(p.brokers, &broker{Releaser: s.Broker})
+			}
+		default:
+			if p.embedded == nil {
+				if p.embedded, err = keys.NewBroker(); err != nil {
+					return err
+				}
+			}
+			p.secrets[s.Name] = manifest.NewOpening(s.Value)
+			wanted.Broker, wanted.Value = p.embedded.Key(), p.secrets[s.Name].Commitment()
+		}
+		p.manifest.Secrets = append(p.manifest.Secrets, wanted)
+	}
+	return nil
+}
+
+// reachBrokers finds a broker that is down, or a bad token, before any download.
+func (p *plan) reachBrokers(ctx context.Context) error {
+	for _, b := range p.brokers {
+		if _, err := b.Challenge(ctx); err != nil {
+			return asRefusal(err, false)
+		}
+	}
+	return nil
+}
+
+// askBrokers learns what each must be shown, and so that it has the secrets.
+func (p *plan) askBrokers(ctx context.Context) (err error) {
+	for _, b := range p.brokers {
+		if b.shown, err = keys.Disclose(ctx, b, *p.disclosed()); err != nil {
+			return asRefusal(err, false)
+		}
+	}
+	return nil
+}
+
 // release gives the agent its manifest, and carries messages between it and the
-// broker. Local secrets take that path too, and pass the job's own policy.
-func (sb *sandbox) release(ctx context.Context) error {
+// brokers. Local secrets take that path too, and pass the job's own policy. They
+// go first, since a release by another broker may count against a cap.
+func (sb *sandbox) release(ctx context.Context, r *Result) error {
 	job := wire.Job{Manifest: sb.encoded, Disclosure: sb.disclosure, WantOutput: sb.job.OutDir != ""}
 	if t := sb.job.Terminal; t != nil {
 		job.Size = wire.Resize(t.Size)
 	}
-	if err := sb.conn.Send(&job); err != nil || len(sb.secrets) == 0 {
+	if err := sb.conn.Send(&job); err != nil {
 		return err
 	}
-	sb.broker.Source = sb.source
-	for name, value := range sb.secrets {
-		sb.broker.Put(name, value, sb.policy, sb.simRoots)
+	if sb.embedded != nil {
+		verifier := sb.policy.Verifier(sb.simRoots)
+		verifier.Source = sb.source
+		for name, value := range sb.secrets {
+			if err := sb.embedded.Put(ctx, name, value, sb.policy, verifier); err != nil {
+				return err
+			}
+		}
+		if _, err := sb.carry(ctx, &broker{sb.embedded, *sb.disclosed()}); err != nil {
+			return asRefusal(err, false)
+		}
 	}
-	challenge := sb.broker.Challenge()
+	for _, b := range sb.brokers {
+		release, err := sb.carry(ctx, b)
+		if err != nil {
+			return asRefusal(err, false)
+		}
+		r.Releases = append(r.Releases, release)
+	}
+	return nil
+}
+
+func (sb *sandbox) carry(ctx context.Context, b *broker) (Release, error) {
+	challenge, err := b.Challenge(ctx)
+	if err != nil {
+		return Release{}, err
+	}
 	if err := sb.conn.Send(&challenge); err != nil {
-		return err
+		return Release{}, err
 	}
 	var answer wire.Evidence
 	if err := sb.conn.Receive(&answer); err != nil {
-		return asRefusal(err, false)
+		return Release{}, err
 	}
-	release, err := sb.broker.Release(ctx, keys.Request{
-		Nonce: challenge.Nonce, Guest: sb.keys, Evidence: answer.Evidence, Job: *sb.disclosed(),
-	})
+	release, err := b.Release(ctx, keys.Request{Nonce: challenge.Nonce, Guest: sb.keys, Evidence: answer.Evidence, Job: b.shown})
 	if err != nil {
-		return asRefusal(err, false)
+		return Release{}, err
 	}
-	return sb.conn.Send(release)
+	record, err := release.Record.Open(b.Key())
+	if err != nil {
+		return Release{}, err
+	} else if record.Manifest != sb.digest || record.Nonce != challenge.Nonce || record.Guest != sb.keys.Signing {
+		return Release{}, errors.New("the broker's record is that of another release")
+	}
+	return Release{release.Record, record}, sb.conn.Send(release)
 }

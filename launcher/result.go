@@ -3,10 +3,12 @@ package launcher
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/guest/wire"
+	"github.com/cloister/cloister/keys"
 	"github.com/cloister/cloister/policies"
 )
 
@@ -54,6 +56,8 @@ type Result struct {
 	RootHash attest.Hex `json:"root_hash,omitempty"`
 	// Attestation is the owner's verdict on the guest, if it came to one.
 	Attestation *policies.Verdict `json:"attestation,omitempty"`
+	// Releases are the signed records of the job's brokers, other than the local one.
+	Releases []Release `json:"releases,omitempty"`
 	// Output is the digest of /out, as the agent signed it, if that was fetched.
 	Output string `json:"output,omitempty"`
 
@@ -62,6 +66,12 @@ type Result struct {
 
 	phase *int64 // the one being timed
 	since time.Time
+}
+
+// A Release is a broker's record, as it was signed and as it reads.
+type Release struct {
+	wire.SignedRecord
+	Record *wire.Record `json:"record"`
 }
 
 // Phases gives the milliseconds that each step took.
@@ -98,10 +108,13 @@ func (e *RefusedError) Error() string { return e.Err.Error() }
 
 func (e *RefusedError) Unwrap() error { return e.Err }
 
-// asRefusal marks err as a refusal if a policy or the agent made it one.
+// asRefusal marks err as a refusal if a policy, a broker or the agent made it one.
 func asRefusal(err error, nothingSent bool) error {
 	if refusal, ok := errors.AsType[*policies.Refusal](err); ok {
 		return &RefusedError{Checks: refusal.Checks, NothingSent: nothingSent, Err: err}
+	}
+	if e, ok := errors.AsType[*keys.Error](err); ok && slices.Contains([]keys.Code{keys.Refused, keys.Unauthenticated, keys.Forbidden}, e.Code) {
+		return &RefusedError{Checks: e.Checks, NothingSent: nothingSent, Err: err}
 	}
 	if failure, ok := errors.AsType[*wire.Failure](err); ok && failure.Refused {
 		return &RefusedError{NothingSent: nothingSent, Err: err}

@@ -92,7 +92,7 @@ func (c *Client) run(ctx context.Context, job Job, r *Result) (err error) {
 	}
 
 	r.begin(&r.Phases.Release)
-	if err := sb.release(ctx); err != nil {
+	if err := sb.release(ctx, r); err != nil {
 		return fmt.Errorf("release: %w", err)
 	}
 

@@ -17,6 +17,10 @@ import (
 
 // jobFlags are the flags that shape a manifest.
 type jobFlags struct {
+	broker brokerFlags
+	// drafting says that no broker will be asked, so its key is enough.
+	drafting bool
+
 	simulate, interactive, terminal        bool
 	platform, image, workDir, entrypoint   string
 	kernel                                 string
@@ -36,7 +40,8 @@ func (f *jobFlags) register(cmd *cobra.Command) {
 	flags.StringVar(&f.image, "image", "", "run in `IMAGE`: a registry reference, an OCI folder or a \"docker save\" archive (default: Python and a shell)")
 	flags.StringVar(&f.entrypoint, "entrypoint", "", "run `PROGRAM` in place of the image's entrypoint")
 	flags.StringArrayVar(&f.inputs, "in", nil, "copy the file or folder `PATH[:NAME]` into /sandbox")
-	flags.StringArrayVar(&f.secrets, "secret", nil, "release `NAME=@FILE` to the verified guest, as /run/secrets/NAME")
+	flags.StringArrayVar(&f.secrets, "secret", nil, "release the broker's secret `NAME`, or NAME=@FILE, to the verified guest, as /run/secrets/NAME")
+	f.broker.add(flags, "broker-token-file")
 	flags.StringArrayVarP(&f.env, "env", "e", nil, "set `NAME[=VALUE]`; a bare NAME takes its value from here")
 	flags.StringArrayVar(&f.envFiles, "env-file", nil, "set the variables in `FILE`")
 	flags.StringArrayVar(&f.labels, "label", nil, "put `KEY=VALUE` in the manifest")
@@ -101,12 +106,7 @@ func namedPlatform(name string, simulate bool) (attest.Platform, error) {
 
 // refuseEmpty keeps a shell variable that is unset from selecting a default.
 func (f *jobFlags) refuseEmpty(names ...string) error {
-	for _, name := range names {
-		if flag := f.cmd.Flags().Lookup(name); flag.Changed && flag.Value.String() == "" {
-			return fmt.Errorf("--%s is empty", name)
-		}
-	}
-	return nil
+	return refuseEmptyFlags(f.cmd.Flags(), names...)
 }
 
 func (f *jobFlags) readLists(job *launcher.Job) error {
@@ -115,8 +115,12 @@ func (f *jobFlags) readLists(job *launcher.Job) error {
 		in, err := flagtext.Input(text)
 		job.Inputs, errs = append(job.Inputs, in), append(errs, err)
 	}
+	broker, err := f.releaser()
+	if err != nil {
+		return err
+	}
 	for _, text := range f.secrets {
-		secret, err := flagtext.Secret(text)
+		secret, err := flagtext.Secret(text, broker)
 		job.Secrets, errs = append(job.Secrets, secret), append(errs, err)
 	}
 	for _, name := range f.envFiles {

@@ -35,6 +35,7 @@ func main() {
 		verifyCommand(),
 		inspectCommand(),
 		policyCommand(),
+		keysCommand(),
 		collateralCommand(),
 		versionCommand(),
 	)

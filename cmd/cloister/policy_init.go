@@ -44,6 +44,7 @@ here is marked FILL-IN, and the policy accepts nothing until you replace it.`,
   cloister policy init --template regulated --platform snp > policy.yaml`,
 		RunE: f.run,
 	}
+	f.drafting = true
 	f.register(cmd)
 	flags := cmd.Flags()
 	flags.Lookup("simulate").Usage = "write a policy for sim-snp, which hides nothing from the host"

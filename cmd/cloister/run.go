@@ -31,6 +31,7 @@ func runCommand() *cobra.Command {
 The exit status is the workload's, or: 123 attestation or release refused, 124 timed out,
 125 Cloister failed, 126 cannot execute, 127 not found, 137 out of memory.`,
 		Example: `  cloister run --simulate --in patients.csv --in redact.py --secret salt=@salt.txt --out result -- python3 redact.py
+  cloister run --simulate --broker https://keys.example.com:7443 --broker-token-file token --secret salt -- python3 redact.py
   cloister run --simulate -it -- sh
   cloister run --simulate --simulate-fault debug -- true`,
 		RunE: f.run,
@@ -132,7 +133,10 @@ func explanation(result *launcher.Result, err error) error {
 func explainRefusal(err error, refused *launcher.RefusedError) error {
 	var lines, hints []string
 	for _, check := range refused.Checks {
-		lines = append(lines, "failed check: "+check.Name, "  expected  "+check.Expected, "  actual    "+check.Actual)
+		// A broker may keep the values to itself.
+		if lines = append(lines, "failed check: "+check.Name); check.Expected+check.Actual != "" {
+			lines = append(lines, "  expected  "+check.Expected, "  actual    "+check.Actual)
+		}
 		if check.Hint != "" && !slices.Contains(hints, check.Hint) {
 			hints = append(hints, check.Hint)
 		}

@@ -152,15 +152,11 @@ func localSimRoots() ([]*x509.Certificate, error) {
 // readInput reads one byte more than attest takes, so that attest refuses a
 // longer input, even an endless one, at once.
 func readInput(cmd *cobra.Command, path string) ([]byte, error) {
-	in := cmd.InOrStdin()
-	if path != "-" {
-		file, err := os.Open(path)
-		if err != nil {
-			return nil, err
-		}
-		defer func() { _ = file.Close() }()
-		in = file
+	in, err := openInput(cmd, path)
+	if err != nil {
+		return nil, err
 	}
+	defer func() { _ = in.Close() }()
 	return io.ReadAll(io.LimitReader(in, attest.MaxSize+1))
 }
 

@@ -16,6 +16,8 @@ type Release struct {
 	// Sealed is a JSON list of Grant, under HPKE.
 	Sealed    []byte `json:"sealed"`
 	Signature []byte `json:"signature"`
+	// Record may be shown to anyone.
+	Record SignedRecord `json:"record,omitzero"`
 }
 
 // A Grant is one released secret, with the only use that the agent may make of it.

@@ -11,6 +11,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/cloister/cloister/keys"
 	"github.com/cloister/cloister/launcher"
 )
 
@@ -52,14 +53,16 @@ func Input(text string) (launcher.Input, error) {
 	return launcher.Input{Path: text[:i], Name: text[i+1:]}, nil
 }
 
-// Secret reads NAME=@FILE and the file, byte for byte. No error quotes what might
-// be a value typed by mistake.
-func Secret(text string) (launcher.Secret, error) {
+// Secret reads NAME=@FILE and the file, byte for byte, or a NAME that broker holds,
+// if that is not nil. No error quotes what might be a value typed by mistake.
+func Secret(text string, broker keys.Releaser) (launcher.Secret, error) {
 	name, source, hasValue := strings.Cut(text, "=")
 	file, isFile := strings.CutPrefix(source, "@")
 	switch {
+	case !hasValue && broker != nil:
+		return launcher.Secret{Name: name, Broker: broker}, nil
 	case !hasValue:
-		return launcher.Secret{}, errors.New("--secret names no file: use NAME=@FILE")
+		return launcher.Secret{}, errors.New("--secret names no file: use NAME=@FILE, or name a broker with --broker")
 	case !isFile:
 		return launcher.Secret{}, fmt.Errorf("secret %q: others can read a value on a command line: use NAME=@FILE", name)
 	}

@@ -47,13 +47,13 @@ func TestSecret(t *testing.T) {
 	t.Chdir(t.TempDir())
 	const raw = "\xef\xbb\xbf\x00 pepper\r\n"
 	writeFile(t, "salt", raw)
-	if got, err := Secret("s=@salt"); err != nil || got.Name != "s" || string(got.Value) != raw {
+	if got, err := Secret("s=@salt", nil); err != nil || got.Name != "s" || string(got.Value) != raw {
 		t.Errorf("got %q, %v", got, err)
 	}
 	for text, want := range map[string]string{
 		"s=hunter2": "NAME=@FILE", "hunter2": "NAME=@FILE", "s=@gone": "no such file", "s=@/dev/zero": "larger than 4M",
 	} {
-		if _, err := Secret(text); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "hunter2") {
+		if _, err := Secret(text, nil); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "hunter2") {
 			t.Errorf("%q: got %v, want %q and no value", text, err, want)
 		}
 	}

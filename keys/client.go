@@ -1,0 +1,193 @@
+package keys
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/guest/wire"
+	"github.com/cloister/cloister/keys/internal/files"
+	"github.com/cloister/cloister/policies"
+)
+
+// A Client uses and administers one broker, as far as its token allows. What the
+// broker will not do is an *Error. It is safe for concurrent use.
+type Client struct {
+	// Tenant is the one that an operator's token acts on. Empty means DefaultTenant.
+	Tenant string
+
+	key  manifest.Bytes32
+	link link
+}
+
+// A link takes a request to core.perform.
+type link interface {
+	send(ctx context.Context, tenant, operation string, in []byte, out io.Writer) error
+	close() error
+}
+
+// ReadToken reads a token from a file, however an editor saved it.
+func ReadToken(path string) (string, error) {
+	data, err := files.Read(path, 4096)
+	if err != nil {
+		return "", fmt.Errorf("read token: %w", err)
+	}
+	return files.Text(data), nil
+}
+
+// TokenKey returns the identity of the broker that issued token.
+func TokenKey(token string) (manifest.Bytes32, error) {
+	c, err := parseCredential(token)
+	return c.broker, err
+}
+
+// Close frees the connections, or the store.
+func (c *Client) Close() error { return c.link.close() }
+
+func call[Out, In any](ctx context.Context, c *Client, operation string, in In) (out Out, err error) {
+	body, err := json.Marshal(in)
+	if err != nil {
+		return out, err
+	}
+	var answer bytes.Buffer
+	if err := c.link.send(ctx, c.Tenant, operation, body, &answer); err != nil {
+		return out, err
+	}
+	if err := json.Unmarshal(answer.Bytes(), &out); err != nil {
+		return out, fmt.Errorf("the broker's answer is malformed: %w", err)
+	}
+	return out, nil
+}
+
+func only[Out any](_ Out, err error) error { return err }
+
+// Key implements Releaser.
+func (c *Client) Key() manifest.Bytes32 { return c.key }
+
+func encodeJob(job policies.Job) (jobRequest, error) {
+	if job.Manifest == nil {
+		return jobRequest{}, errors.New("the request has no manifest")
+	}
+	encoded, err := job.Manifest.Encode()
+	return jobRequest{Manifest: encoded, Disclosure: job.Disclosure}, err
+}
+
+// Needs implements Releaser.
+func (c *Client) Needs(ctx context.Context, job policies.Job) ([]manifest.Commitment, error) {
+	request, err := encodeJob(job)
+	if err != nil {
+		return nil, err
+	}
+	return call[[]manifest.Commitment](ctx, c, "needs", request)
+}
+
+// Challenge implements Releaser.
+func (c *Client) Challenge(ctx context.Context) (wire.Challenge, error) {
+	challenge, err := call[wire.Challenge](ctx, c, "challenge", none{})
+	challenge.Broker = c.key // one broker must not get evidence made for another
+	return challenge, err
+}
+
+// Release implements Releaser.
+func (c *Client) Release(ctx context.Context, r Request) (*wire.Release, error) {
+	request, err := encodeJob(r.Job)
+	if err != nil {
+		return nil, err
+	}
+	request.Nonce, request.Guest, request.Evidence = r.Nonce, r.Guest, r.Evidence
+	release, err := call[wire.Release](ctx, c, "release", request)
+	if err != nil {
+		return nil, err
+	}
+	return &release, nil
+}
+
+// Put stores a secret under a new name, with the text of its policy.
+func (c *Client) Put(ctx context.Context, name string, value, policy []byte) (Secret, error) {
+	return call[Secret](ctx, c, "put", secretRequest{Name: name, Value: value, Policy: policy})
+}
+
+// Rotate adds a version, which is released from now on.
+func (c *Client) Rotate(ctx context.Context, name string, value []byte) (Secret, error) {
+	return call[Secret](ctx, c, "rotate", secretRequest{Name: name, Value: value})
+}
+
+// Revert releases a kept version from now on.
+func (c *Client) Revert(ctx context.Context, name string, version int) (Secret, error) {
+	return call[Secret](ctx, c, "revert", secretRequest{Name: name, Version: version})
+}
+
+// Remove deletes a secret with all its versions.
+func (c *Client) Remove(ctx context.Context, name string) error {
+	return only(call[Secret](ctx, c, "remove", secretRequest{Name: name}))
+}
+
+// RemoveVersion deletes a version other than the one that is released.
+func (c *Client) RemoveVersion(ctx context.Context, name string, version int) error {
+	return only(call[Secret](ctx, c, "remove_version", secretRequest{Name: name, Version: version}))
+}
+
+// Secrets lists the secrets by name.
+func (c *Client) Secrets(ctx context.Context) ([]Secret, error) {
+	return call[[]Secret](ctx, c, "secrets", none{})
+}
+
+// Policy returns the text of a secret's policy.
+func (c *Client) Policy(ctx context.Context, name string) ([]byte, error) {
+	return call[[]byte](ctx, c, "policy", secretRequest{Name: name})
+}
+
+// SetPolicy replaces the policy of every version of a secret.
+func (c *Client) SetPolicy(ctx context.Context, name string, policy []byte) error {
+	return only(call[Secret](ctx, c, "set_policy", secretRequest{Name: name, Policy: policy}))
+}
+
+// CreateToken returns a new token's text, which cannot be had again, and t filled in.
+func (c *Client) CreateToken(ctx context.Context, t Token) (string, Token, error) {
+	issued, err := call[issuedToken](ctx, c, "create_token", t)
+	return issued.Credential, issued.Token, err
+}
+
+// RevokeToken ends a token, also for requests that are under way.
+func (c *Client) RevokeToken(ctx context.Context, id string) error {
+	return only(call[none](ctx, c, "revoke_token", id))
+}
+
+// Tokens lists the tenant's tokens.
+func (c *Client) Tokens(ctx context.Context) ([]Token, error) {
+	return call[[]Token](ctx, c, "tokens", none{})
+}
+
+// CreateTenant adds a tenant with no secret and no token.
+func (c *Client) CreateTenant(ctx context.Context, name string) error {
+	return only(call[none](ctx, c, "create_tenant", name))
+}
+
+// RemoveTenant deletes a tenant's secrets and tokens. Its log stays.
+func (c *Client) RemoveTenant(ctx context.Context, name string) error {
+	return only(call[none](ctx, c, "remove_tenant", name))
+}
+
+// Tenants lists the tenants by name.
+func (c *Client) Tenants(ctx context.Context) ([]Tenant, error) {
+	return call[[]Tenant](ctx, c, "tenants", none{})
+}
+
+// Checkpoint returns the broker's signed word for what the tenant's log holds now.
+func (c *Client) Checkpoint(ctx context.Context) (string, error) {
+	return call[string](ctx, c, "checkpoint", none{})
+}
+
+// ExportLog writes JSON Lines: each Entry, and last {"checkpoint": TEXT}.
+func (c *Client) ExportLog(ctx context.Context, w io.Writer) error {
+	return c.link.send(ctx, c.Tenant, "log", nil, w)
+}
+
+// Backup writes a snapshot of the whole broker to a new file, or writes nothing.
+func (c *Client) Backup(ctx context.Context, path string) error {
+	return files.Create(path, func(w io.Writer) error { return c.link.send(ctx, "", "backup", nil, w) })
+}

@@ -1,0 +1,90 @@
+package keys
+
+import (
+	"context"
+	"crypto/sha256"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"maps"
+
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/sim"
+	"github.com/cloister/cloister/policies"
+)
+
+// maxJudges bounds the policies that are kept parsed.
+const maxJudges = 1024
+
+// A judge is a policy with its verifier, which remembers good certificates.
+type judge struct {
+	policy   *policies.Policy
+	verifier *attest.Verifier
+	// given marks one from Broker.Put, which has no text to be read again from.
+	given bool
+	// localRoots counts the simulator roots that this installation had at the time.
+	localRoots int
+}
+
+func policyID(text []byte) string { return fmt.Sprintf("sha256:%x", sha256.Sum256(text)) }
+
+// localRoots looks until it finds some, as the first simulated run makes them.
+func (c *core) localRoots() (roots []*x509.Certificate, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.simRoots == nil && c.simulator != "" {
+		c.simRoots, err = sim.Roots(c.simulator)
+	}
+	return c.simRoots, err
+}
+
+func (b *Broker) judgeOf(r reader, s Secret) (*judge, error) {
+	roots, err := b.localRoots()
+	if err != nil {
+		return nil, err
+	}
+	b.mu.Lock()
+	j := b.judges[s.Policy]
+	b.mu.Unlock()
+	if j != nil && j.localRoots == len(roots) {
+		return j, nil
+	}
+	text, err := b.policyText(r, s)
+	if err != nil {
+		return nil, err
+	}
+	policy, err := policies.Parse("the policy of "+s.Name, text)
+	if err != nil {
+		return nil, err
+	}
+	j = &judge{policy: policy, verifier: policy.Verifier(roots), localRoots: len(roots)}
+	j.verifier.Source = b.source
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if len(b.judges) >= maxJudges {
+		maps.DeleteFunc(b.judges, func(_ string, j *judge) bool { return !j.given })
+	}
+	b.judges[s.Policy] = j
+	return j, nil
+}
+
+func (b *Broker) policyText(r reader, s Secret) ([]byte, error) {
+	text, err := need[[]byte](r, keyOf(policyPrefix, b.caller.tenant, s.Name))
+	if err == nil && policyID(text) != s.Policy {
+		err = fmt.Errorf("the stored policy of %q is not its current one", s.Name)
+	}
+	return text, err
+}
+
+// appraise returns nil if the policy accepts the guest and the job.
+func (j *judge) appraise(ctx context.Context, name string, evidence *attest.Evidence, expect policies.Expect) (*attest.Result, error) {
+	result, err := j.verifier.Verify(ctx, evidence)
+	if err != nil {
+		return nil, err
+	}
+	err = j.policy.Appraise(result, expect).Err()
+	if refusal, ok := errors.AsType[*policies.Refusal](err); ok {
+		err = &Error{Code: Refused, Message: fmt.Sprintf("secret %q: %v", name, refusal), Checks: refusal.Checks, secret: name}
+	}
+	return result, err
+}

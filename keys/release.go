@@ -1,0 +1,236 @@
+package keys
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/guest/wire"
+	"github.com/cloister/cloister/policies"
+)
+
+const (
+	actionRelease = "release"
+
+	// These bound what one manifest may want of one broker.
+	maxWanted       = 256
+	maxReleaseBytes = 4 << 20
+)
+
+// errChanged means that a secret got another version or policy while it was judged.
+var errChanged = fail(Conflict, "a secret keeps changing; try again")
+
+// A held secret has been read from the store, and not yet judged.
+type held struct {
+	wire.Released
+	value manifest.Opening
+	judge *judge
+}
+
+// Needs implements Releaser.
+func (b *Broker) Needs(ctx context.Context, job policies.Job) ([]manifest.Commitment, error) {
+	var entry Entry
+	secrets, err := b.hold(ctx, job, &entry)
+	if refusal, ok := errors.AsType[*Error](err); ok {
+		return nil, b.logRefusal(ctx, actionRelease, entry, refusal)
+	}
+	var needs []manifest.Commitment
+	seen := make(map[manifest.Commitment]bool)
+	for _, s := range secrets {
+		for _, c := range s.judge.policy.Needs(job) {
+			if !seen[c] {
+				needs, seen[c] = append(needs, c), true
+			}
+		}
+	}
+	return needs, err
+}
+
+// Release implements Releaser.
+func (b *Broker) Release(ctx context.Context, r Request) (release *wire.Release, err error) {
+	for range 3 {
+		if release, err = b.release(ctx, r); !errors.Is(err, errChanged) {
+			break
+		}
+	}
+	return release, err
+}
+
+// release judges outside any transaction, so that releases run side by side. Then
+// one transaction spends the nonce, counts the release and logs the answer.
+func (b *Broker) release(ctx context.Context, r Request) (*wire.Release, error) {
+	var draft Entry
+	secrets, release, err := b.decide(ctx, r, &draft)
+	verdict, refused := errors.AsType[*Error](err)
+	if err != nil && !refused {
+		return nil, err
+	}
+	// A caller who hangs up does not escape the log.
+	done, err := b.change(context.WithoutCancel(ctx), actionRelease, func(w writer, e *Entry) error {
+		switch good, err := b.spend(w, r.Nonce); {
+		case err != nil:
+			return err
+		case !good:
+			verdict = staleNonce()
+		case verdict == nil:
+			if verdict, err = b.count(w, secrets); err != nil {
+				return err
+			}
+		}
+		e.describe(draft, verdict)
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	} else if verdict != nil {
+		return nil, b.explain(verdict, done.Index)
+	}
+	release.Record, err = wire.SignRecord(b.key, wire.Record{
+		Tenant: done.Tenant, Time: done.Time, Manifest: done.Manifest, Nonce: r.Nonce, Guest: r.Guest.Signing,
+		Platform: string(done.Platform), Simulated: done.Simulated, Secrets: done.Secrets, LogIndex: done.Index, LogLeaf: done.leaf,
+	})
+	if err != nil {
+		return nil, err
+	}
+	return release, nil
+}
+
+// decide notes in e what it learns, as far as it gets.
+func (b *Broker) decide(ctx context.Context, r Request, e *Entry) ([]held, *wire.Release, error) {
+	e.Nonce = r.Nonce
+	secrets, err := b.hold(ctx, r.Job, e)
+	if err != nil {
+		return nil, nil, err
+	}
+	if !b.fresh(r.Nonce) {
+		return nil, nil, staleNonce()
+	}
+	evidence, err := attest.Parse(r.Evidence)
+	if err != nil {
+		return nil, nil, fail(Refused, "refused: the guest's evidence is unreadable: %v", err)
+	}
+	reportData := r.Guest.BindRelease(wire.Challenge{Broker: b.Key(), Nonce: r.Nonce})
+	expect := policies.Expect{ReportData: reportData[:], Job: &r.Job, Time: b.now()}
+
+	var grants []wire.Grant
+	for i, s := range secrets {
+		if !slices.ContainsFunc(secrets[:i], func(earlier held) bool { return earlier.judge == s.judge }) {
+			result, err := s.judge.appraise(ctx, s.Name, evidence, expect)
+			if result != nil {
+				e.Platform, e.Simulated, e.Measurement = result.Platform, result.Simulated, result.Claims.Measurement
+			}
+			if err != nil {
+				return nil, nil, err
+			}
+		}
+		grants = append(grants, wire.Grant{Name: s.Name, Delivery: wire.Delivery(s.judge.policy.Delivery()), Secret: s.value})
+	}
+	release, err := wire.SealRelease(b.key, e.Manifest, r.Nonce, r.Guest, grants)
+	if err != nil {
+		return nil, nil, fail(Invalid, "%v", err)
+	}
+	return secrets, release, nil
+}
+
+// hold reads the secrets that job wants of b, and names them and the manifest in e.
+func (b *Broker) hold(ctx context.Context, job policies.Job, e *Entry) ([]held, error) {
+	if job.Manifest == nil {
+		return nil, fail(Invalid, "the request has no manifest")
+	}
+	encoded, err := job.Manifest.Encode()
+	if err != nil {
+		return nil, fail(Invalid, "%v", err)
+	}
+	e.Manifest = manifest.Digest(encoded)
+	wanted := slices.DeleteFunc(slices.Clone(job.Manifest.Secrets), func(s manifest.Secret) bool { return s.Broker != b.Key() })
+	// Only an appraised guest gets a signature, even over nothing.
+	if len(wanted) == 0 {
+		return nil, fail(Invalid, "the manifest wants no secret of this broker")
+	} else if len(wanted) > maxWanted {
+		return nil, fail(TooLarge, "the manifest wants %d secrets of one broker, and the limit is %d", len(wanted), maxWanted)
+	}
+	for _, w := range wanted {
+		e.Secrets = append(e.Secrets, wire.Released{Name: w.Name})
+	}
+	var secrets []held
+	err = b.view(ctx, func(r reader) error {
+		total := 0
+		for i, w := range wanted {
+			s, err := b.secret(r, w.Name)
+			if err != nil {
+				return err
+			}
+			e.Secrets[i] = s.released()
+			h := held{Released: s.released()}
+			if h.judge, err = b.judgeOf(r, s); err != nil {
+				return err
+			}
+			if h.value, err = need[manifest.Opening](r, b.valueKey(s.Name, s.Version)); err != nil {
+				return err
+			}
+			if total += len(h.value.Value); total > maxReleaseBytes {
+				return fail(TooLarge, "secret %q takes the release past %dM", s.Name, maxReleaseBytes>>20)
+			}
+			secrets = append(secrets, h)
+		}
+		return nil
+	})
+	return secrets, err
+}
+
+// count adds a release to each secret, or to none if one has reached its cap.
+func (b *Broker) count(w writer, secrets []held) (*Error, error) {
+	var counted []Secret
+	for _, h := range secrets {
+		s, _, err := get[Secret](w.reader, keyOf(secretPrefix, b.caller.tenant, h.Name))
+		if err != nil {
+			return nil, err
+		} else if s.released() != h.Released || s.find(s.Version) < 0 {
+			return nil, errChanged
+		}
+		v := &s.Versions[s.find(s.Version)]
+		if limit := h.judge.policy.MaxReleases(); limit > 0 && v.Releases >= limit {
+			e := fail(Refused, "secret %q: refused: it has been released as often as its policy allows", s.Name)
+			e.secret, e.Checks = s.Name, []attest.Check{{
+				Name: checkReleases, Expected: fmt.Sprint("at most ", limit), Actual: fmt.Sprint(v.Releases, " already"),
+				Hint: `rotate the secret, or raise "max" under "release" in its policy`,
+			}}
+			return e, nil
+		}
+		v.Releases++
+		counted = append(counted, s)
+	}
+	for _, s := range counted {
+		if err := b.save(w, s); err != nil {
+			return nil, err
+		}
+	}
+	return nil, nil
+}
+
+// explain keeps a policy's values from a caller who may not read the policy.
+func (b *Broker) explain(verdict *Error, index uint64) *Error {
+	if verdict.secret == "" || b.caller.token.has(ScopeRead) {
+		return verdict
+	}
+	names := checkNames(verdict.Checks)
+	e := fail(Refused, "secret %q: refused by its policy: %s (entry %d of the broker's log)", verdict.secret, strings.Join(names, ", "), index)
+	for _, name := range names {
+		e.Checks = append(e.Checks, attest.Check{Name: name, Hint: `a token with the scope "read" is told what the policy expected`})
+	}
+	return e
+}
+
+func checkNames(checks []attest.Check) []string {
+	var names []string
+	for _, c := range checks {
+		if !slices.Contains(names, c.Name) {
+			names = append(names, c.Name)
+		}
+	}
+	return names
+}

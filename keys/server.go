@@ -1,0 +1,181 @@
+package keys
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"errors"
+	"log/slog"
+	"net"
+	"net/http"
+	"os"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/time/rate"
+
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/keys/internal/files"
+	"github.com/cloister/cloister/keys/internal/metrics"
+)
+
+const (
+	// DefaultRate is how many requests a second a server takes from one token.
+	DefaultRate = 100
+
+	idleTimeout = time.Minute
+	// stopTimeout is how long requests that are under way may take after a stop.
+	stopTimeout = 25 * time.Second
+)
+
+// Options shape a Server. The zero value is usable.
+type Options struct {
+	// Source supplies what hardware evidence lacks. Nil means that it must come whole.
+	Source attest.Source
+	// Simulator is the folder of this installation's simulator. Any other's guests
+	// pass only through a policy's simulator_roots.
+	Simulator string
+	// Rate replaces DefaultRate.
+	Rate int
+	// Logger hears of each request, and never of a secret or a token.
+	Logger *slog.Logger
+}
+
+// A Server is a broker on the network.
+type Server struct {
+	core    *core
+	rate    int
+	logger  *slog.Logger
+	metrics *metrics.Requests
+	// noise bounds what strangers can write to logger.
+	noise *rate.Limiter
+	// urlFile is set if other processes can reach the store only through this one.
+	urlFile string
+
+	mu     sync.Mutex // guards quotas and all in them
+	quotas map[string]*quota
+}
+
+// Open unlocks the broker in h. The caller must Close it.
+func (h Home) Open(ctx context.Context, options Options) (*Server, error) {
+	o, err := h.open(ctx)
+	if err != nil {
+		return nil, err
+	}
+	o.source, o.simulator = options.Source, options.Simulator
+	s := &Server{
+		core: o.core, rate: cmp.Or(options.Rate, DefaultRate), logger: cmp.Or(options.Logger, slog.New(slog.DiscardHandler)),
+		metrics: metrics.New("cloister_broker"), noise: rate.NewLimiter(1, 20), quotas: make(map[string]*quota),
+	}
+	if o.place == boltStore {
+		s.urlFile = h.path(urlFile)
+	}
+	return s, nil
+}
+
+// Key returns the broker's identity.
+func (s *Server) Key() manifest.Bytes32 { return s.core.Key() }
+
+// Close closes the store.
+func (s *Server) Close() error { return s.core.store.Close() }
+
+// Serve answers clients on api, over TLS. If monitor is not nil, it answers /healthz
+// and /metrics there in plain HTTP. Once ctx ends, it finishes the requests that are
+// under way and returns.
+func (s *Server) Serve(ctx context.Context, api, monitor net.Listener) error {
+	config, err := s.tlsConfig()
+	if err != nil {
+		return err
+	}
+	if s.urlFile != "" {
+		if err := files.Replace(s.urlFile, files.Bytes([]byte(localURL(api.Addr())))); err != nil {
+			return err
+		}
+		defer func() { _ = os.Remove(s.urlFile) }()
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	started := []any{"url", "https://" + api.Addr().String(), "key", s.Key().String()}
+	routes := http.NewServeMux()
+	routes.HandleFunc("POST /v1/{operation}", s.handle)
+	routes.HandleFunc("GET /healthz", s.health)
+	group.Go(func() error { return s.serve(ctx, tls.NewListener(api, config), routes) })
+	if monitor != nil {
+		routes := http.NewServeMux()
+		routes.Handle("GET /metrics", s.metrics)
+		routes.HandleFunc("GET /healthz", s.health)
+		group.Go(func() error { return s.serve(ctx, monitor, routes) })
+		started = append(started, "monitor", "http://"+monitor.Addr().String())
+	}
+	s.logger.Info("serving", started...)
+	defer s.logger.Info("stopped")
+	return group.Wait()
+}
+
+func localURL(address net.Addr) string {
+	if tcp, ok := address.(*net.TCPAddr); ok && tcp.IP.IsUnspecified() {
+		address = &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1), Port: tcp.Port}
+	}
+	return "https://" + address.String()
+}
+
+func (s *Server) serve(ctx context.Context, l net.Listener, routes http.Handler) error {
+	server := &http.Server{
+		Handler: routes, MaxHeaderBytes: 8 << 10, ErrorLog: slog.NewLogLogger(throttled{s.logger.Handler(), s.noise}, slog.LevelWarn),
+		ReadHeaderTimeout: 10 * time.Second, ReadTimeout: requestTimeout, WriteTimeout: requestTimeout, IdleTimeout: idleTimeout,
+	}
+	failed := make(chan error, 1)
+	go func() { failed <- server.Serve(l) }()
+	select {
+	case err := <-failed:
+		return errors.Join(err, server.Close())
+	case <-ctx.Done():
+	}
+	grace, cancel := context.WithTimeout(context.WithoutCancel(ctx), stopTimeout)
+	defer cancel()
+	if server.Shutdown(grace) != nil {
+		s.logger.Warn("requests were cut off by the stop")
+	}
+	return server.Close()
+}
+
+// tlsConfig shows the identity itself, which is what clients pin.
+func (s *Server) tlsConfig() (*tls.Config, error) {
+	template := &x509.Certificate{
+		Subject:   pkix.Name{CommonName: "Cloister key broker"},
+		NotBefore: time.Unix(0, 0), NotAfter: time.Date(9999, 12, 31, 23, 59, 59, 0, time.UTC), // no expiry, by RFC 5280
+	}
+	cert, err := x509.CreateCertificate(rand.Reader, template, template, s.core.key.Public(), s.core.key)
+	return &tls.Config{
+		Certificates: []tls.Certificate{{Certificate: [][]byte{cert}, PrivateKey: s.core.key}},
+		MinVersion:   tls.VersionTLS13, SessionTicketsDisabled: true, DynamicRecordSizingDisabled: true,
+	}, err
+}
+
+// health says whether the store can be reached and read.
+func (s *Server) health(w http.ResponseWriter, r *http.Request) {
+	ctx, cancel := context.WithTimeout(r.Context(), 5*time.Second)
+	defer cancel()
+	if err := s.core.view(ctx, func(r reader) error { return only(need[int64](r, horizonKey)) }); err != nil {
+		if s.noise.Allow() {
+			s.logger.Error("unhealthy", "error", err.Error())
+		}
+		http.Error(w, "the store cannot be read", http.StatusServiceUnavailable)
+		return
+	}
+	_, _ = w.Write([]byte("ok\n"))
+}
+
+// throttled drops the records that are over a rate.
+type throttled struct {
+	slog.Handler
+	limit *rate.Limiter
+}
+
+func (t throttled) Enabled(ctx context.Context, level slog.Level) bool {
+	return t.Handler.Enabled(ctx, level) && t.limit.Allow()
+}

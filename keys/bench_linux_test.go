@@ -31,7 +31,8 @@ func crowd(first, last int, do func(client, i int)) time.Duration {
 }
 
 // BenchmarkReleases times challenges and releases over TLS, each with its durable log
-// entry, beside the verification of the same evidence alone. The clients share the
+// entry, beside the verification of the same evidence alone, and beside that with the
+// encrypting and signing that a release cannot do without. The clients share the
 // machine, so their work counts against the broker. The guests' does not.
 func BenchmarkReleases(b *testing.B) {
 	for name, start := range map[string]func(testing.TB) func(testing.TB) string{
@@ -47,7 +48,7 @@ func BenchmarkReleases(b *testing.B) {
 				must(Disclose(ctx, clients[i], g.job))
 			}
 			requests, evidence := make([]Request, b.N), make([]*attest.Evidence, b.N)
-			var floor, whole time.Duration
+			var floor, sealing, whole time.Duration
 			// By turns, so that both meet the same load from elsewhere.
 			for first := 0; first < b.N; first += 1000 {
 				last := min(first+1000, b.N)
@@ -57,6 +58,10 @@ func BenchmarkReleases(b *testing.B) {
 					evidence[i] = must(attest.Parse(requests[i].Evidence))
 				})
 				floor += crowd(first, last, func(_, i int) { must(verifier.Verify(ctx, evidence[i])) })
+				sealing += crowd(first, last, func(_, i int) {
+					must(wire.SealRelease(s.core.key, s.Key(), requests[i].Nonce, requests[i].Guest, nil))
+					must(wire.SignRecord(s.core.key, wire.Record{}))
+				})
 				whole += crowd(first, last, func(c, i int) { must(clients[c].Release(ctx, requests[i])) })
 				clear(requests[first:last])
 				clear(evidence[first:last])
@@ -64,7 +69,8 @@ func BenchmarkReleases(b *testing.B) {
 			b.ReportMetric(0, "ns/op")
 			b.ReportMetric(float64(b.N)/whole.Seconds(), "releases/s")
 			b.ReportMetric(float64(b.N)/floor.Seconds(), "verifications/s")
-			b.ReportMetric(floor.Seconds()/whole.Seconds(), "ratio")
+			b.ReportMetric(floor.Seconds()/whole.Seconds(), "of-verification")
+			b.ReportMetric((floor+sealing).Seconds()/whole.Seconds(), "of-cryptography")
 		})
 	}
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/keys"
 )
 
 func TestLimitsHaveDefaults(t *testing.T) {
@@ -52,6 +53,7 @@ func TestMistakesAreFoundBeforeAnythingIsBuilt(t *testing.T) {
 		`results to "a/b": not a directory`:   {OutDir: "a/b"},
 		`secret "a/b" needs a name`:           {Secrets: []Secret{{Name: "a/b"}}},
 		`secret "s" is given twice`:           {Secrets: []Secret{{Name: "s"}, {Name: "s"}}},
+		"both a value and a broker":           {Secrets: []Secret{{Name: "s", Value: []byte("x"), Broker: new(keys.Client)}}},
 		"secrets past 4M":                     {Secrets: []Secret{{Name: "s", Value: make([]byte, MaxSecretBytes+1)}}},
 		`variable "A" has a NUL`:              {Env: map[string]string{"A": "\x00"}},
 		"command must be UTF-8":               {Command: []string{"\xff"}},

@@ -55,11 +55,14 @@ func Bytes(data []byte) Content {
 
 // Create writes a file that must not exist.
 func Create(path string, content Content) error {
-	err := write(path, content, os.Link)
-	if errors.Is(err, fs.ErrExist) {
-		return fmt.Errorf("%s: %w", path, fs.ErrExist)
-	}
-	return err
+	return write(path, content, func(from, to string) error {
+		if os.Link(from, to) == nil {
+			return nil
+		} else if _, err := os.Lstat(to); err == nil {
+			return fmt.Errorf("%s: %w", to, fs.ErrExist)
+		}
+		return os.Rename(from, to) // a memory stick has no links
+	})
 }
 
 // Replace writes a file that may exist.

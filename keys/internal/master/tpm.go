@@ -148,7 +148,7 @@ func (s *tpmSession) Send(command []byte) ([]byte, error) {
 		if _, err := io.ReadFull(s.conn, response[n:size]); err != nil {
 			return nil, err
 		}
-		if tpm2.TPMRC(binary.BigEndian.Uint32(response[6:])) != tpm2.TPMRCRetry || pause > time.Second {
+		if code := binary.BigEndian.Uint32(response[6:]); code != uint32(tpm2.TPMRCRetry) || pause > time.Second {
 			return response[:size], nil
 		}
 		time.Sleep(pause)

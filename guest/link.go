@@ -14,6 +14,8 @@ import (
 	"github.com/cloister/cloister/guest/internal/sys"
 )
 
+const serialPort = "/dev/vport*p1"
+
 // Virtio's device types, as sysfs shows them.
 const (
 	virtioConsole = "0x0003\n"
@@ -33,6 +35,10 @@ func openLink() (*os.File, error) {
 	if err := sys.Mount("sysfs", "/sys", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, ""); err != nil {
 		return nil, err
 	}
+	// The port is usually there by now, and asking sysfs takes an emulator 20 ms.
+	if ports, _ := filepath.Glob(serialPort); len(ports) > 0 {
+		return os.OpenFile(ports[0], os.O_RDWR, 0)
+	}
 	// Both buses list their devices before the call that starts them returns.
 	devices := virtioDevices()
 	if len(devices) == 0 {
@@ -43,7 +49,7 @@ func openLink() (*os.File, error) {
 	}
 	switch {
 	case devices[virtioConsole]:
-		port, err := awaitDevice("/dev/vport*p1")
+		port, err := awaitDevice(serialPort)
 		if err != nil {
 			return nil, err
 		}

@@ -9,7 +9,7 @@ TEST_PACKAGES = $(RUN_PACKAGES) cpio cryptsetup-bin erofs-utils libc-bin patch p
 # Debian keeps veritysetup and ldconfig off an ordinary user's PATH.
 export PATH := $(PATH):/usr/sbin:/sbin
 
-.PHONY: build demo test test-integration test-hardware bench lint clean
+.PHONY: build demo test test-integration test-hardware test-kvm bench lint clean
 
 build:
 	$(GO_BUILD) -o bin/ ./cmd/...
@@ -36,6 +36,11 @@ test-integration:
 test-hardware: build
 	@test/install.sh $(TEST_PACKAGES)
 	test/hardware.sh $(PLATFORM)
+
+# KVM and vsock, inside an emulated machine that has both.
+test-kvm:
+	@test/install.sh $(RUN_PACKAGES) busybox cpio xz-utils
+	go test -v -count=1 -timeout 60m -tags kvm -run '^TestKVM$$' ./test
 
 bench:
 	@test/install.sh $(RUN_PACKAGES) cpio postgresql

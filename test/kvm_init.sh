@@ -1,0 +1,69 @@
+#!/bin/busybox sh
+# The init of the emulated machine in which "make test-kvm" runs. Each step ends
+# with a line that kvm_test.go looks for.
+/bin/busybox --install -s /busybox
+export PATH=/cloister:/usr/bin:/busybox HOME=/root CLOISTER_HOME=/root/.cache/cloister-test
+export CLOISTER_GUEST=/cloister/cloister-guest CLOISTER_TEST_VSOCK=1
+mount -t devtmpfs none /dev
+mount -t proc none /proc
+mount -t sysfs none /sys
+set -o pipefail
+
+step() {
+	name=$1
+	shift
+	start=$(date +%s)
+	(set -ex; "$@") 2>&1 | cat # a terminal would get progress lines
+	echo "STEP $name ended with $? after $(($(date +%s) - start)) s"
+}
+
+load() {
+	for module in /modules/"$1"/*; do insmod "$module"; done
+}
+
+# job runs the real command, and checks which device QEMU was given for its link.
+job() {
+	rm -rf /tmp/out /tmp/arguments
+	echo hello >/tmp/in
+	cloister run --simulate --memory 256M --in /tmp/in --out /tmp/out --report /tmp/report -- sh -c 'tr a-z A-Z <in >/out/file'
+	grep -x HELLO /tmp/out/file
+	grep '"accel": "kvm"' /tmp/report
+	grep -e '-accel kvm' /tmp/arguments | tail -n 1 | grep -o -e "-device $1"
+}
+cat >/tmp/qemu <<'END'
+#!/bin/busybox sh
+echo "$*" >>/tmp/arguments
+exec qemu-system-x86_64 "$@"
+END
+chmod +x /tmp/qemu
+export CLOISTER_QEMU=/tmp/qemu
+
+no_kvm() {
+	cloister doctor kvm >/tmp/advice && return 1
+	grep 'modprobe kvm_amd' /tmp/advice
+	load kvm
+	cloister doctor kvm | grep 'not yet tried'
+}
+
+# Under emulation KVM is slow enough to be raced, and must still win.
+probe() {
+	load vsock
+	job virtio-serial-pci
+	cloister doctor kvm vsock | grep 'has booted a guest'
+}
+
+# The device is there and cannot be used, as in a container that forbids it.
+fallback() {
+	mv /dev/vhost-vsock /dev/kept
+	touch /dev/vhost-vsock
+	job virtio-serial-pci
+	mv /dev/kept /dev/vhost-vsock
+}
+
+step doctor no_kvm
+step probe probe
+step vsock job vhost-vsock-pci
+step fallback fallback
+step link qemu.test -test.v -test.run 'Vsock'
+step conformance host.test -test.v -test.run 'TestConformance/qemu-kvm-vsock|Vsock'
+reboot -f

@@ -2,6 +2,7 @@ package test
 
 import (
 	"bytes"
+	"cmp"
 	"debug/elf"
 	"encoding/binary"
 	"encoding/json"
@@ -56,9 +57,17 @@ func (s samples) quantile(q float64) float64 {
 	return slices.Sorted(slices.Values(s))[int(q*float64(len(s)-1)+0.5)]
 }
 
-// BenchmarkColdRun times "cloister run -- true" from start to exit. Its floor is
-// the same QEMU with the same arguments, kernel and command line, and an init
-// that exits at once. The two take turns, so a machine's moods affect both alike.
+func (s samples) over(floor samples) (ratios samples) {
+	for i := range s {
+		ratios = append(ratios, s[i]/floor[i])
+	}
+	return ratios
+}
+
+// BenchmarkColdRun times "cloister run -- true" from start to exit. Both floors
+// boot the same kernel to an init that exits at once: "bare" is QEMU as anyone
+// would start it, and "tuned" has Cloister's own arguments and command line. The
+// three take turns, so a machine's moods affect all alike.
 func BenchmarkColdRun(b *testing.B) {
 	needVM(b)
 	bundle, err := newClient(b).Bundle(b.Context(), attest.SimSNP)
@@ -69,29 +78,36 @@ func BenchmarkColdRun(b *testing.B) {
 		Firmware: boot.Firmware, Kernel: boot.Kernel, Cmdline: boot.Cmdline, Initrd: bareInitrd(b), RootDisk: bundle.Image.Path,
 	}
 	report := filepath.Join(b.TempDir(), "report.json")
-	var bare, cold, ratio, launch, attested, execute samples
+	var bare, tuned, cold, launch, attested, execute samples
 	for b.Loop() {
-		bare.time(func() {
+		tuned.time(func() {
 			if _, err := local.Launch(b.Context(), floor); !errors.Is(err, host.ErrDiedBooting) {
-				b.Fatalf("the bare guest ended with %v", err)
+				b.Fatalf("the guest ended with %v", err)
 			}
 		})
 		cold.time(func() { check(b, runCommand(b, "--report", report, "true").Run()) })
-		ratio = append(ratio, cold[len(cold)-1]/bare[len(bare)-1])
 
 		var result launcher.Result
 		data, err := os.ReadFile(report)
 		check(b, errors.Join(err, json.Unmarshal(data, &result)))
+		bare.time(func() {
+			check(b, exec.Command(cmp.Or(os.Getenv("CLOISTER_QEMU"), "qemu-system-x86_64"),
+				"-nodefaults", "-display", "none", "-no-reboot", "-accel", result.Accel, "-cpu", "max", "-m", "1G",
+				"-kernel", floor.Kernel, "-initrd", floor.Initrd, "-append", "console=null quiet panic=-1 reboot=t").Run())
+		})
 		p := result.Phases
 		launch, attested, execute = append(launch, float64(p.Launch)), append(attested, float64(p.Attest+p.Verify)), append(execute, float64(p.Execute))
 	}
 	b.ReportMetric(0, "ns/op")
 	for unit, s := range map[string]samples{
-		"bare-ms": bare, "cold-ms": cold, "cold/bare": ratio, "launch-ms": launch, "attest-ms": attested, "execute-ms": execute,
+		"bare-ms": bare, "tuned-ms": tuned, "cold-ms": cold, "cold/bare": cold.over(bare), "cold/tuned": cold.over(tuned),
+		"launch-ms": launch, "attest-ms": attested, "execute-ms": execute,
 	} {
 		b.ReportMetric(s.quantile(0.5), unit)
+		if strings.Contains(unit, "/") {
+			b.Logf("%s is a median; its middle half is from %.2f to %.2f", unit, s.quantile(0.25), s.quantile(0.75))
+		}
 	}
-	b.Logf("medians; the middle half of the ratios is from %.2f to %.2f", ratio.quantile(0.25), ratio.quantile(0.75))
 }
 
 // BenchmarkGigabyte passes 1 GiB in and out. Its floor is a run that passes almost nothing.

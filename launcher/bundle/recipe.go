@@ -15,8 +15,12 @@ import (
 func cmdline(platform string) string {
 	line := "console=null quiet panic=-1 reboot=t cloister.platform=" + platform
 	if !attest.Platform(platform).Confidential() {
-		// Such a guest is often emulated, and then ChaCha20 is three times as fast
-		// as AES-GCM. This variable reaches only the agent, whose TLS it steers.
+		// Such a guest is often emulated. The kernel then spends a tenth of its boot
+		// on self-tests of ciphers and on security modules that get no policy, and
+		// on a busy host its test of the timer can fail.
+		line += " cryptomgr.notests lsm=lockdown,landlock,yama audit=0 noreplace-smp no_timer_check"
+		// ChaCha20 is then three times as fast as AES-GCM. This variable reaches
+		// only the agent, whose TLS it steers.
 		line += " GODEBUG=cpu.pclmulqdq=off"
 	}
 	return line

@@ -18,7 +18,7 @@ func setupCommand() *cobra.Command {
 "cloister run" does that on first use. Run setup again to take Debian's updates, or to repair the cache.`,
 		Example: `  cloister setup
   cloister setup --kernel slim
-  cloister setup --lock lock.json --packages debs`,
+  cloister setup --lock bundle.lock --packages debs`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if _, err := namedPlatform(platform, false); err != nil {

@@ -59,12 +59,14 @@ func run() error {
 	if err != nil {
 		return err
 	}
+	a.dialHost = mux.Open
 	return a.serve(mux)
 }
 
 // An agent's keys are made after boot and never leave its memory.
 type agent struct {
 	attester   attester
+	dialHost   func() (net.Conn, error)
 	tls        *tls.Config
 	signing    ed25519.PrivateKey
 	encryption hpke.PrivateKey

@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"io"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/cloister/cloister/guest/confine"
@@ -14,6 +15,14 @@ import (
 
 // execute runs the workload until it and all its output have ended.
 func (s *session) execute(spec confine.Spec) (wire.Exit, error) {
+	keep := len(s.manifest.Recipients) > 0
+	var err error
+	if s.stdout, err = newStream(wire.Stdout, keep); err != nil {
+		return wire.Exit{}, err
+	}
+	if s.stderr, err = newStream(wire.Stderr, keep); err != nil {
+		return wire.Exit{}, err
+	}
 	p, err := confine.Start(spec, time.Duration(s.manifest.Limits.TimeoutMS)*time.Millisecond)
 	if err != nil {
 		return wire.Exit{}, err
@@ -28,25 +37,21 @@ func (s *session) execute(spec confine.Spec) (wire.Exit, error) {
 		p.Kill()
 	}()
 	var relays sync.WaitGroup
-	relays.Go(func() { s.relay(wire.Stdout, p.Stdout) })
-	if p.Stderr != nil {
-		relays.Go(func() { s.relay(wire.Stderr, p.Stderr) })
+	var full atomic.Bool
+	for stream, from := range map[*stream]io.Reader{s.stdout: p.Stdout, s.stderr: p.Stderr} {
+		relays.Go(func() {
+			if stream.pump(from, s.conn) != nil {
+				full.Store(true)
+				p.Stop(wire.OutputLimit)
+			}
+		})
 	}
 	exit, err := p.Wait()
-	relays.Wait()
+	if relays.Wait(); full.Load() {
+		exit.Outcome, exit.Code = wire.OutputLimit, 0
+	}
 	s.quiet()
 	return exit, err
-}
-
-// relay ends when the last process that could write to from is gone.
-func (s *session) relay(t wire.Type, from io.Reader) {
-	buf := make([]byte, wire.ChunkSize)
-	for {
-		n, err := from.Read(buf)
-		if n > 0 && s.conn.SendBytes(t, buf[:n]) != nil || err != nil {
-			return
-		}
-	}
 }
 
 // controls is what an owner may do to a running workload besides feeding it.

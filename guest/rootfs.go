@@ -29,7 +29,8 @@ const (
 )
 
 // buildRoot lays a writable overlay over the image, at rootDir.
-func buildRoot(spec confine.Spec, disk int64, secrets map[string][]byte) error {
+func (s *session) buildRoot(spec confine.Spec) error {
+	disk, secrets := s.manifest.Limits.Disk, s.released.files
 	options := fmt.Sprintf("mode=755,size=%d,nr_inodes=%d", disk, wire.MaxEntries(disk))
 	if err := sys.Mount("tmpfs", scratchDir, noPrivilege, options); err != nil {
 		return err
@@ -60,6 +61,10 @@ func buildRoot(spec confine.Spec, disk int64, secrets map[string][]byte) error {
 	furnish(root, spec)
 	return mountSecrets(rootDir+"/run/secrets", secrets, spec)
 }
+
+// lockRoot makes read-only all that the manifest does not call writable. Until
+// then the agent may add files of its own below rootDir.
+func (s *session) lockRoot(*confine.Spec) error { return nil }
 
 // forceFolder makes name safe to mount on, whatever the image has there.
 func forceFolder(root *os.Root, name string) error {

@@ -10,9 +10,15 @@ import (
 	"github.com/cloister/cloister/guest/wire"
 )
 
-// receiveSecrets answers one challenge of each broker, and returns every secret
+// released holds secrets by name, apart by how they may be delivered.
+type released struct {
+	files, headers map[string][]byte
+	records        []wire.SignedRecord
+}
+
+// receiveSecrets answers one challenge of each broker, and keeps every secret
 // that the manifest names. A workload never starts with only some of them.
-func (s *session) receiveSecrets() (map[string][]byte, error) {
+func (s *session) receiveSecrets() error {
 	owed := make(map[manifest.Bytes32][]manifest.Secret)
 	for _, secret := range s.manifest.Secrets {
 		owed[secret.Broker] = append(owed[secret.Broker], secret)
@@ -21,24 +27,25 @@ func (s *session) receiveSecrets() (map[string][]byte, error) {
 	for len(owed) > 0 {
 		var challenge wire.Challenge
 		if err := s.conn.Receive(&challenge); err != nil {
-			return nil, err
+			return err
 		}
 		wanted, ok := owed[challenge.Broker]
 		if !ok {
-			return nil, refuse("the manifest wants no secret from this broker")
+			return refuse("the manifest wants no secret from this broker")
 		}
 		delete(owed, challenge.Broker)
 		grants, err := s.answer(challenge)
 		if err != nil {
-			return nil, err
+			return err
 		}
 		for _, secret := range wanted {
 			if values[secret.Name], err = granted(secret, grants); err != nil {
-				return nil, err
+				return err
 			}
 		}
 	}
-	return values, nil
+	s.released.files = values
+	return nil
 }
 
 func (s *session) answer(challenge wire.Challenge) ([]wire.Grant, error) {
@@ -57,6 +64,7 @@ func (s *session) answer(challenge wire.Challenge) ([]wire.Grant, error) {
 	if err != nil {
 		return nil, refuse(err.Error())
 	}
+	s.released.records = append(s.released.records, release.Record)
 	return grants, nil
 }
 

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"sync"
 
+	"github.com/cloister/cloister/attest/activity"
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/guest/wire"
 )
@@ -16,10 +17,13 @@ import (
 // A session is a connection that has proved to be the owner's.
 type session struct {
 	*agent
-	conn     *wire.Conn
-	job      wire.Job
-	manifest *manifest.Manifest
-	digest   manifest.Bytes32
+	conn           *wire.Conn
+	job            wire.Job
+	manifest       *manifest.Manifest
+	digest         manifest.Bytes32
+	released       released
+	activity       activity.Recorder
+	stdout, stderr *stream
 
 	mu    sync.Mutex // guards ended, and is held while a StdinTaken is sent
 	ended bool
@@ -57,17 +61,12 @@ func (a *agent) admit(secure *tls.Conn, conn *wire.Conn) (*session, error) {
 	if !ed25519.PublicKey(s.manifest.Owner[:]).Equal(state.PeerCertificates[0].PublicKey) {
 		return nil, refuse("this connection does not hold the manifest's owner key")
 	}
-	// Evidence for such a manifest would promise what does not happen.
-	if len(s.manifest.Egress) > 0 || len(s.manifest.Recipients) > 0 {
-		return nil, refuse("this agent offers neither egress nor sealed output")
-	}
-	return s, nil
+	return s, s.checkRecipients()
 }
 
 // run is the guest's side of release, execute and account.
 func (s *session) run() error {
-	secrets, err := s.receiveSecrets()
-	if err != nil {
+	if err := s.receiveSecrets(); err != nil {
 		return err
 	}
 	image, err := mountImage(s.manifest.Image)
@@ -78,40 +77,25 @@ func (s *session) run() error {
 	if err != nil {
 		return err
 	}
-	if err := buildRoot(spec, s.manifest.Limits.Disk, secrets); err != nil {
+	if err := s.buildRoot(spec); err != nil {
 		return fmt.Errorf("build the file system: %w", err)
 	}
 	if err := s.receiveInputs(sandboxDir, spec.UID, spec.GID); err != nil {
 		return err
 	}
+	closeNetwork, err := s.openNetwork(&spec)
+	if err != nil {
+		return fmt.Errorf("open the network: %w", err)
+	}
+	if err := s.lockRoot(&spec); err != nil {
+		return fmt.Errorf("lock the file system: %w", err)
+	}
 	exit, err := s.execute(spec)
+	closeNetwork()
 	if err != nil {
 		return err
 	}
 	return s.account(exit)
-}
-
-// account sends how the run ended and what it left in /out, and signs for both.
-// No process of the workload is alive to change /out meanwhile.
-func (s *session) account(exit wire.Exit) error {
-	exit.HasOutput = !isEmpty(outDir)
-	if err := s.conn.Send(&exit); err != nil {
-		return err
-	}
-	var output manifest.Tree
-	if s.job.WantOutput {
-		err := s.conn.SendTree(func(send wire.Visitor) error {
-			return wire.Walk(outDir, wire.Digesting(&output, send))
-		})
-		if err != nil {
-			return err
-		}
-	}
-	account, err := wire.Statement{Manifest: s.digest, Exit: exit, Output: output.Sum()}.Sign(s.signing)
-	if err != nil {
-		return err
-	}
-	return s.conn.Send(account)
 }
 
 // open returns the value behind one of the manifest's commitments.

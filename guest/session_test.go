@@ -137,7 +137,8 @@ func TestSecrets(t *testing.T) {
 		s, owner := newSession(t, &manifest.Manifest{Secrets: []manifest.Secret{{Name: "salt", Broker: broker, Value: value.Commitment()}}})
 		release, err := wire.SealRelease(c.signer, s.digest, manifest.Bytes32{1}, s.public, []wire.Grant{c.grant})
 		check(t, errors.Join(err, owner.Send(&wire.Challenge{Broker: c.named, Nonce: manifest.Bytes32{1}}), owner.Send(release)))
-		secrets, err := s.receiveSecrets()
+		err = s.receiveSecrets()
+		secrets := s.released.files
 		wantRefusal(t, err, want)
 		if (want == "") != (string(secrets["salt"]) == "pepper") {
 			t.Errorf("%q: got secrets %q", want, secrets)

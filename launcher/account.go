@@ -34,3 +34,10 @@ func (sb *sandbox) account(ctx context.Context, exit wire.Exit, r *Result) error
 	r.Output = tree.Sum()
 	return out.finish()
 }
+
+func (p *plan) describeRecipients() error {
+	p.manifest.Recipients = p.job.Recipients
+	return nil
+}
+
+func (sb *sandbox) receiptRequest(context.Context) (*wire.ReceiptRequest, error) { return nil, nil }

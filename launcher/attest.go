@@ -2,9 +2,11 @@ package launcher
 
 import (
 	"context"
+	"crypto/sha256"
 	"crypto/tls"
 	"crypto/x509"
 	"fmt"
+	"hash"
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/sim"
@@ -27,11 +29,16 @@ type peer struct {
 // connection.
 type sandbox struct {
 	*plan
-	vm       host.VM
-	link     *patientConn
-	conn     *wire.Conn
-	keys     wire.Keys
+	vm   host.VM
+	link *patientConn
+	conn *wire.Conn
+	keys wire.Keys
+	// evidence and verified are what the guest was accepted on.
+	evidence []byte
+	verified *attest.Result
 	simRoots []*x509.Certificate
+	// stdout and stderr hash what has been received of the two streams.
+	stdout, stderr hash.Hash
 }
 
 // attest connects through the host and collects the peer's evidence.
@@ -49,6 +56,18 @@ func (p *plan) attest(vm host.VM) (*peer, error) {
 	peer.secure = tls.Client(peer.link, config)
 	peer.conn = wire.NewConn(peer.secure)
 	return peer, peer.conn.Receive(&peer.hello)
+}
+
+// introduce gives the agent its manifest.
+func (sb *sandbox) introduce(ctx context.Context) (err error) {
+	job := wire.Job{Manifest: sb.encoded, Disclosure: sb.disclosure, WantOutput: sb.job.OutDir != ""}
+	if t := sb.job.Terminal; t != nil {
+		job.Size = wire.Resize(t.Size)
+	}
+	if job.Receipt, err = sb.receiptRequest(ctx); err != nil {
+		return err
+	}
+	return sb.conn.Send(&job)
 }
 
 // verify records its verdict in r.
@@ -78,5 +97,8 @@ func (peer *peer) verify(ctx context.Context, p *plan, r *Result) (*sandbox, err
 	if err := verdict.Err(); err != nil {
 		return nil, asRefusal(err, true)
 	}
-	return &sandbox{plan: p, vm: peer.vm, link: peer.link, conn: peer.conn, keys: peer.hello.Keys, simRoots: simRoots}, nil
+	return &sandbox{
+		plan: p, vm: peer.vm, link: peer.link, conn: peer.conn, keys: peer.hello.Keys, evidence: peer.hello.Evidence, verified: result, simRoots: simRoots,
+		stdout: sha256.New(), stderr: sha256.New(),
+	}, nil
 }

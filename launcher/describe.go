@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/ed25519"
 	"crypto/rand"
+	"errors"
 	"fmt"
 	"maps"
 	"path"
@@ -111,6 +112,9 @@ func (c *Client) draft(job Job) (*plan, error) {
 	}
 	p := &plan{Client: c, job: job, manifest: m, disclosure: make(manifest.Disclosure), owner: private}
 	if err := p.describeEnv(); err != nil {
+		return nil, err
+	}
+	if err := errors.Join(p.describeNetwork(), p.describeRecipients(), p.describeWritable()); err != nil {
 		return nil, err
 	}
 	if err := p.describeSecrets(); err != nil {

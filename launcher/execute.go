@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"syscall"
 	"time"
 
 	"github.com/cloister/cloister/guest/wire"
@@ -141,8 +140,10 @@ func (sb *sandbox) relay(window <-chan struct{}, usage *Usage) (exit wire.Exit, 
 		}
 		switch frame.Type {
 		case wire.Stdout:
+			sb.stdout.Write(frame.Body)
 			err = write(sb.job.Stdout, frame.Body, &usage.StdoutBytes)
 		case wire.Stderr:
+			sb.stderr.Write(frame.Body)
 			err = write(sb.job.Stderr, frame.Body, &usage.StderrBytes)
 		case wire.StdinTaken:
 			select {
@@ -166,25 +167,4 @@ func write(w io.Writer, data []byte, count *int64) error {
 	}
 	_, err := w.Write(data)
 	return err
-}
-
-// record turns the agent's word into the run's outcome.
-func (r *Result) record(exit wire.Exit, timeout time.Duration) error {
-	r.Outcome, r.Usage.CPUMillis, r.Usage.PeakMemory = Outcome(exit.Outcome), exit.CPUMicros/1000, exit.PeakMemory
-	switch exit.Outcome {
-	case wire.Exited:
-		r.ExitStatus = int(exit.Code)
-	case wire.Signaled:
-		r.ExitStatus = 128 + int(exit.Code&0x7f)
-		r.Detail = fmt.Sprintf("the workload was ended by signal %d (%v)", exit.Code, syscall.Signal(exit.Code))
-	case wire.TimedOut:
-		r.Detail = fmt.Sprintf("the workload timed out after %v", timeout)
-	case wire.OutOfMemory:
-		r.Detail = "the workload ran out of memory, which also holds the files that it writes: raise --memory"
-	case wire.NotFound, wire.CannotExecute:
-		r.Detail = fmt.Sprintf("%.1000s", exit.Detail)
-	default:
-		return fmt.Errorf("the guest reports an unknown outcome, %.40q", exit.Outcome)
-	}
-	return nil
 }

@@ -14,6 +14,15 @@ import (
 	"github.com/cloister/cloister/guest/wire"
 )
 
+// An Input is a file or folder to copy into /sandbox.
+type Input struct {
+	Path string
+	// Name is its path below /sandbox. Empty means the last element of Path.
+	Name string
+	// ReadOnly keeps the workload from changing it.
+	ReadOnly bool
+}
+
 // Beside the inputs, the guest's disk holds a few folders and /etc/hosts.
 const (
 	pageSize     = 4096
@@ -42,7 +51,7 @@ func (p *plan) describeInputs(ctx context.Context) error {
 			return inputError(in, err)
 		}
 		p.manifest.Inputs = append(p.manifest.Inputs, manifest.Input{
-			Name: p.disclosure.Commit(names[i]), Content: p.disclosure.Commit(tree.Sum()), Executable: executable,
+			Name: p.disclosure.Commit(names[i]), Content: p.disclosure.Commit(tree.Sum()), Executable: executable, ReadOnly: in.ReadOnly,
 		})
 	}
 	return nil

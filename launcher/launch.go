@@ -28,7 +28,7 @@ func (p *plan) checkLaunch() error {
 }
 
 func (c *Client) local() *host.Local {
-	return &host.Local{VMM: c.VMM, Accel: c.Accel, CacheDir: filepath.Join(c.Dirs.Cache, "accel"), SimulatorDir: c.Dirs.Simulator()}
+	return &host.Local{VMM: c.VMM, Accel: c.Accel, Cold: c.Cold, Gateway: c.Gateway, CacheDir: filepath.Join(c.Dirs.Cache, "accel"), SimulatorDir: c.Dirs.Simulator()}
 }
 
 // launch tells the host the digest, the sizes and the files to boot, and no more.
@@ -48,6 +48,7 @@ func (p *plan) launch(ctx context.Context) (host.VM, error) {
 	vm, err := p.Runner.Launch(ctx, host.Spec{
 		Platform: p.job.Platform, Manifest: p.digest, Fault: p.job.Fault, CPUs: limits.CPUs, Memory: limits.Memory,
 		Firmware: boot.Firmware, Kernel: boot.Kernel, Initrd: boot.Initrd, Cmdline: boot.Cmdline, RootDisk: p.disk.Path,
+		Scratch: limits.Scratch(), Egress: p.manifest.Egress,
 	})
 	if err == nil || ctx.Err() != nil {
 		return vm, err

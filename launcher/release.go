@@ -13,6 +13,15 @@ import (
 	"github.com/cloister/cloister/policies"
 )
 
+// A Secret appears as the file /run/secrets/Name.
+type Secret struct {
+	Name string
+	// Value is that of a local secret. It must be empty if Broker is set.
+	Value []byte
+	// Broker, if set, holds the secret. The owner never sees it.
+	Broker keys.Releaser
+}
+
 // A broker is one that the manifest names, with as much of the job as it is shown.
 type broker struct {
 	keys.Releaser
@@ -71,17 +80,10 @@ func (p *plan) askBrokers(ctx context.Context) (err error) {
 	return nil
 }
 
-// release gives the agent its manifest, and carries messages between it and the
+// release carries messages between the agent and the
 // brokers. Local secrets take that path too, and pass the job's own policy. They
 // go first, since a release by another broker may count against a cap.
 func (sb *sandbox) release(ctx context.Context, r *Result) error {
-	job := wire.Job{Manifest: sb.encoded, Disclosure: sb.disclosure, WantOutput: sb.job.OutDir != ""}
-	if t := sb.job.Terminal; t != nil {
-		job.Size = wire.Resize(t.Size)
-	}
-	if err := sb.conn.Send(&job); err != nil {
-		return err
-	}
 	if sb.embedded != nil {
 		verifier := sb.policy.Verifier(sb.simRoots)
 		verifier.Source = sb.source

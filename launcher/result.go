@@ -3,10 +3,13 @@ package launcher
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
+	"syscall"
 	"time"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/activity"
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/keys"
 	"github.com/cloister/cloister/policies"
@@ -60,6 +63,9 @@ type Result struct {
 	Releases []Release `json:"releases,omitempty"`
 	// Output is the digest of /out, as the agent signed it, if that was fetched.
 	Output string `json:"output,omitempty"`
+
+	// Activity lists the connections, installs and denials.
+	Activity activity.Log `json:"activity,omitzero"`
 
 	Phases Phases `json:"phases_ms"`
 	Usage  Usage  `json:"usage"`
@@ -152,4 +158,26 @@ func (r *Result) finish(err error) {
 	if status, ok := exitStatuses[r.Outcome]; ok {
 		r.ExitStatus = status
 	}
+}
+
+// record turns the agent's word into the run's outcome.
+func (r *Result) record(exit wire.Exit, timeout time.Duration) error {
+	r.Outcome, r.Usage.CPUMillis, r.Usage.PeakMemory = Outcome(exit.Outcome), exit.CPUMicros/1000, exit.PeakMemory
+	r.Activity = exit.Activity
+	switch exit.Outcome {
+	case wire.Exited:
+		r.ExitStatus = int(exit.Code)
+	case wire.Signaled:
+		r.ExitStatus = 128 + int(exit.Code&0x7f)
+		r.Detail = fmt.Sprintf("the workload was ended by signal %d (%v)", exit.Code, syscall.Signal(exit.Code))
+	case wire.TimedOut:
+		r.Detail = fmt.Sprintf("the workload timed out after %v", timeout)
+	case wire.OutOfMemory:
+		r.Detail = "the workload ran out of memory, which also holds the files that it writes: raise --memory"
+	case wire.NotFound, wire.CannotExecute:
+		r.Detail = fmt.Sprintf("%.1000s", exit.Detail)
+	default:
+		return fmt.Errorf("the guest reports an unknown outcome, %.40q", exit.Outcome)
+	}
+	return nil
 }

@@ -31,6 +31,11 @@ type Client struct {
 	Collateral attest.Source
 	// Accel is "kvm", "tcg", or empty for KVM where it works. A Runner ignores it.
 	Accel string
+	// Cold boots every VM, where a simulated one would be restored from a snapshot.
+	// A Runner ignores it.
+	Cold bool
+	// Gateway says how this machine reaches what a job may connect to. A Runner ignores it.
+	Gateway host.Gateway
 	// Runner starts VMs, and need not be trusted. Nil means a VMM on this machine.
 	Runner host.Runner
 	// Progress, if set, hears what is taking time. A total of 0 is unknown.
@@ -92,6 +97,9 @@ func (c *Client) run(ctx context.Context, job Job, r *Result) (err error) {
 	}
 
 	r.begin(&r.Phases.Release)
+	if err := sb.introduce(ctx); err != nil {
+		return fmt.Errorf("release: %w", err)
+	}
 	if err := sb.release(ctx, r); err != nil {
 		return fmt.Errorf("release: %w", err)
 	}

@@ -53,7 +53,7 @@ func TestImportsPointDown(t *testing.T) {
 // Whatever the agent links is measured, and must be audited.
 func TestTheAgentLinksLittle(t *testing.T) {
 	allowed := []string{
-		"./guest", "./attest/manifest",
+		"./guest", "./attest/manifest", "./attest/activity",
 		"github.com/hashicorp/yamux", "golang.org/x/sys",
 		"github.com/google/go-configfs-tsm", "go.uber.org/multierr", "github.com/google/go-tpm/legacy/tpm2", "github.com/google/go-tpm/tpmutil",
 		"github.com/google/go-sev-guest/client/linuxabi", "github.com/google/go-tdx-guest/client/linuxabi",

@@ -33,8 +33,11 @@ type Manifest struct {
 	WorkDir string  `json:"workdir,omitempty"`
 	Inputs  []Input `json:"inputs,omitempty"`
 	Limits  Limits  `json:"limits"`
+	// Writable lists folders of the image that the workload may change, in order.
+	Writable []string `json:"writable,omitempty"`
 	// Egress lists where the workload may connect. Empty means nowhere.
-	Egress []Egress `json:"egress,omitempty"`
+	Egress  []Egress `json:"egress,omitempty"`
+	Network Network  `json:"network,omitzero"`
 	// Secrets is sorted by name.
 	Secrets []Secret `json:"secrets,omitempty"`
 	// Recipients are the age keys to which all output is sealed.
@@ -66,49 +69,6 @@ type Image struct {
 type Variable struct {
 	Name  string     `json:"name"`
 	Value Commitment `json:"value"`
-}
-
-// An Input is a file or folder in /sandbox. Its two commitments open
-// separately, so a name can be shown without a digest that could be guessed from.
-type Input struct {
-	// Name commits to a clean relative path.
-	Name Commitment `json:"name"`
-	// Content commits to the result of Tree.Sum.
-	Content Commitment `json:"content"`
-	// Executable is set for a single file with an execute bit. Within a
-	// folder those bits are part of Content.
-	Executable bool `json:"executable,omitempty"`
-}
-
-// Limits bounds a run.
-type Limits struct {
-	CPUs int `json:"cpus"`
-	// Memory is the guest's, in bytes.
-	Memory int64 `json:"memory"`
-	// Disk bounds all writable files together, inputs included, in bytes.
-	Disk int64 `json:"disk"`
-	// PIDs bounds processes and threads.
-	PIDs int `json:"pids"`
-	// TimeoutMS bounds the workload's time. Zero means no bound.
-	TimeoutMS int64 `json:"timeout_ms,omitempty"`
-}
-
-// An Egress rule allows connections to one host and port.
-type Egress struct {
-	Host string `json:"host"`
-	Port uint16 `json:"port"`
-	// HostVisible marks a rule whose traffic the host can read, because the
-	// agent does not itself verify the upstream's TLS.
-	HostVisible bool `json:"host_visible,omitempty"`
-}
-
-// A Secret appears as /run/secrets/Name.
-type Secret struct {
-	Name string `json:"name"`
-	// Broker is the Ed25519 key that must sign its release.
-	Broker Bytes32 `json:"broker"`
-	// Value is set for a secret that the owner supplies.
-	Value Commitment `json:"value,omitzero"`
 }
 
 // Encode validates m and returns its canonical encoding: JSON with no white

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"path"
 	"strings"
-	"unicode"
 	"unicode/utf8"
 )
 
@@ -28,23 +27,14 @@ func (m *Manifest) validate() error {
 		f.require(v.Name != "" && !strings.Contains(v.Name, "="), field, `needs a name without "="`)
 		f.require(i == 0 || m.Env[i-1].Name < v.Name, field, "is repeated or out of order")
 	}
-	for i, s := range m.Secrets {
-		field := fmt.Sprintf("secret %q", s.Name)
-		f.require(isSecretName(s.Name), field, `needs a name of up to 128 letters, digits, "_", "-" and ".", not starting with "."`)
-		f.require(i == 0 || m.Secrets[i-1].Name < s.Name, field, "is repeated or out of order")
-		f.require(s.Broker != Bytes32{}, field, "has no broker key")
-	}
-	for _, e := range m.Egress {
-		f.text("egress", e.Host)
-		f.require(e.Host != "" && e.Port != 0, "egress", "needs a host and a port")
-	}
+	m.validateSecrets(&f)
+	m.validateNetwork(&f)
+	m.validateLimits(&f)
 	f.text("recipients", m.Recipients...)
 	for name, value := range m.Labels {
 		f.text("labels", name, value)
 		f.require(name != "", "labels", "needs a name for each value")
 	}
-	l := m.Limits
-	f.require(l.CPUs > 0 && l.Memory > 0 && l.Disk > 0 && l.PIDs > 0 && l.TimeoutMS >= 0, "limits", "must be positive")
 	f.require(!m.Terminal || m.Interactive, "terminal", "requires interactive")
 	f.require(m.Owner != Bytes32{}, "owner", "is missing")
 	f.require(m.Nonce != Bytes32{}, "nonce", "is missing")
@@ -64,10 +54,4 @@ func (f *faults) text(field string, values ...string) {
 	for _, v := range values {
 		f.require(utf8.ValidString(v) && !strings.ContainsRune(v, 0), field, "must be UTF-8 text with no NUL byte")
 	}
-}
-
-func isSecretName(name string) bool {
-	return name != "" && len(name) <= 128 && name[0] != '.' && !strings.ContainsFunc(name, func(r rune) bool {
-		return !unicode.IsLetter(r) && !unicode.IsDigit(r) && !strings.ContainsRune("_-.", r)
-	})
 }

@@ -25,7 +25,9 @@ type jobFlags struct {
 	platform, image, workDir, entrypoint   string
 	kernel                                 string
 	inputs, secrets, env, envFiles, labels []string
-	limits                                 launcher.Limits
+	recipients                             []string
+	limits                                 limitFlags
+	network                                networkFlags
 	cmd                                    *cobra.Command
 }
 
@@ -39,34 +41,27 @@ func (f *jobFlags) register(cmd *cobra.Command) {
 	flags.StringVar(&f.kernel, "kernel", "", "`KIND` of guest kernel: stock or slim (default: slim on snp and tdx, else stock)")
 	flags.StringVar(&f.image, "image", "", "run in `IMAGE`: a registry reference, an OCI folder or a \"docker save\" archive (default: Python and a shell)")
 	flags.StringVar(&f.entrypoint, "entrypoint", "", "run `PROGRAM` in place of the image's entrypoint")
-	flags.StringArrayVar(&f.inputs, "in", nil, "copy the file or folder `PATH[:NAME]` into /sandbox")
-	flags.StringArrayVar(&f.secrets, "secret", nil, "release the broker's secret `NAME`, or NAME=@FILE, to the verified guest, as /run/secrets/NAME")
-	f.broker.add(flags, "broker-token-file")
+	f.addInputs(flags)
+	f.limits.add(flags)
+	f.network.add(flags)
+	flags.StringArrayVar(&f.recipients, "recipient", nil, "seal all output, in the guest, to the age key `KEY`")
 	flags.StringArrayVarP(&f.env, "env", "e", nil, "set `NAME[=VALUE]`; a bare NAME takes its value from here")
 	flags.StringArrayVar(&f.envFiles, "env-file", nil, "set the variables in `FILE`")
 	flags.StringArrayVar(&f.labels, "label", nil, "put `KEY=VALUE` in the manifest")
 	flags.StringVarP(&f.workDir, "workdir", "w", "", "start in `DIR` (default: the image's, or /sandbox)")
 	flags.BoolVarP(&f.interactive, "interactive", "i", false, "send stdin to the workload")
 	flags.BoolVarP(&f.terminal, "tty", "t", false, "give the workload a terminal")
-	flags.IntVar(&f.limits.CPUs, "cpus", 1, "`N` virtual CPUs")
-	flags.Var((*flagtext.Size)(&f.limits.Memory), "memory", "the guest's memory, files included (default 1G, or what --disk needs)")
-	flags.Var((*flagtext.Size)(&f.limits.Disk), "disk", "room for inputs and written files (default: up to half of --memory)")
-	flags.IntVar(&f.limits.PIDs, "pids", 1024, "at most `N` processes and threads")
-	flags.DurationVar(&f.limits.Timeout, "timeout", 0, "end the workload after `DURATION`, such as 30s")
 }
 
 // job reads the flags, and the small files that they name.
 func (f *jobFlags) job(command []string) (launcher.Job, error) {
 	job := launcher.Job{
-		Image: f.image, Command: command, WorkDir: f.workDir, Limits: f.limits,
+		Image: f.image, Command: command, WorkDir: f.workDir, Recipients: f.recipients,
 		Env: make(map[string]string), Labels: make(map[string]string),
 	}
 	var err error
 	if job.Platform, err = namedPlatform(f.platform, f.simulate); err != nil {
 		return job, err
-	}
-	if f.limits.CPUs == 0 || f.limits.PIDs == 0 {
-		return job, errors.New("--cpus and --pids must be above zero")
 	}
 	if err := f.refuseEmpty("image", "platform", "kernel"); err != nil {
 		return job, err
@@ -110,19 +105,7 @@ func (f *jobFlags) refuseEmpty(names ...string) error {
 }
 
 func (f *jobFlags) readLists(job *launcher.Job) error {
-	var errs []error
-	for _, text := range f.inputs {
-		in, err := flagtext.Input(text)
-		job.Inputs, errs = append(job.Inputs, in), append(errs, err)
-	}
-	broker, err := f.releaser()
-	if err != nil {
-		return err
-	}
-	for _, text := range f.secrets {
-		secret, err := flagtext.Secret(text, broker)
-		job.Secrets, errs = append(job.Secrets, secret), append(errs, err)
-	}
+	errs := []error{f.readInputs(job), f.limits.apply(job), f.network.apply(job)}
 	for _, name := range f.envFiles {
 		errs = append(errs, flagtext.EnvFile(job.Env, name))
 	}

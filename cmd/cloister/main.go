@@ -18,6 +18,8 @@ const statusFailed = 125
 // for that command and those below it, usage errors included.
 const failureStatus = "failure-status"
 
+var moreCommands []*cobra.Command
+
 func main() {
 	root := &cobra.Command{
 		Use:           "cloister",
@@ -39,6 +41,7 @@ func main() {
 		collateralCommand(),
 		versionCommand(),
 	)
+	root.AddCommand(moreCommands...)
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return withHint(err, `"`+cmd.CommandPath()+` --help" lists the flags`)
 	})

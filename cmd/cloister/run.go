@@ -19,6 +19,10 @@ import (
 type runFlags struct {
 	jobFlags
 	policy, out, report, fault, vmm, accel string
+	cold                                   bool
+	receipt                                receiptFlags
+	host                                   hostFlags
+	gateway                                gatewayFlags
 }
 
 func runCommand() *cobra.Command {
@@ -44,6 +48,10 @@ The exit status is the workload's, or: 123 attestation or release refused, 124 t
 	flags.StringVar(&f.fault, "simulate-fault", "", "rehearse a refusal of `KIND`: measurement, signature, debug, old-tcb, stale-nonce or manifest")
 	flags.StringVar(&f.accel, "accel", "", "run the VM under `ACCEL`, kvm or tcg (default: kvm where it works)")
 	flags.StringVar(&f.vmm, "vmm", "", "run the VM in `VMM`: qemu, or firecracker for a simulated platform (default: qemu)")
+	flags.BoolVar(&f.cold, "cold", false, "boot the VM, where a simulated one would be restored from a snapshot")
+	f.receipt.add(flags)
+	f.host.add(flags)
+	f.gateway.add(flags)
 	return cmd
 }
 
@@ -53,8 +61,13 @@ func (f *runFlags) run(cmd *cobra.Command, command []string) error {
 	}
 	var result *launcher.Result
 	job, err := f.runJob(command)
+	var client *launcher.Client
 	if err == nil {
-		result, err = f.attend(cmd.Context(), job)
+		client, err = f.runClient()
+	}
+	if err == nil {
+		result, err = f.attend(cmd.Context(), client, job)
+		sayActivity(result.Activity)
 	} else {
 		result = &launcher.Result{
 			Version: launcher.ResultVersion, Outcome: launcher.Failed, ExitStatus: statusFailed, Detail: err.Error(),
@@ -62,7 +75,7 @@ func (f *runFlags) run(cmd *cobra.Command, command []string) error {
 		}
 	}
 	exit := &exitError{result.ExitStatus, explanation(result, err)}
-	if err := writeReport(f.report, result); err != nil {
+	if err := errors.Join(f.receipt.save(result), writeReport(f.report, result)); err != nil {
 		return errors.Join(exit.err, err)
 	}
 	return exit
@@ -77,14 +90,26 @@ func (f *runFlags) runJob(command []string) (launcher.Job, error) {
 		return job, withHint(errors.New("no command was given"), "cloister run --simulate -- python3 --version")
 	}
 	job.OutDir, job.Fault = f.out, host.Fault(f.fault)
+	if err := f.receipt.apply(&job); err != nil {
+		return job, err
+	}
 	if f.policy != "" {
 		job.Policy, err = policies.Load(f.policy)
 	}
 	return job, err
 }
 
+func (f *runFlags) runClient() (_ *launcher.Client, err error) {
+	client := f.client()
+	client.VMM, client.Accel, client.Cold = f.vmm, f.accel, f.cold
+	if client.Gateway, err = f.gateway.gateway(); err != nil {
+		return nil, err
+	}
+	return client, f.host.apply(client, false)
+}
+
 // attend runs job with this process's streams, terminal and signals.
-func (f *runFlags) attend(ctx context.Context, job launcher.Job) (*launcher.Result, error) {
+func (f *runFlags) attend(ctx context.Context, client *launcher.Client, job launcher.Job) (*launcher.Result, error) {
 	var keyboard console.Keyboard
 	defer keyboard.Restore()
 	ctx, signals := console.CatchSignals(ctx, func(i console.Interrupt) {
@@ -107,8 +132,6 @@ func (f *runFlags) attend(ctx context.Context, job launcher.Job) (*launcher.Resu
 		signals.Reclaim()
 		keyboard.Restore()
 	}
-	client := f.client()
-	client.VMM, client.Accel = f.vmm, f.accel
 	result, err := client.Run(ctx, job)
 	if interrupt, ok := errors.AsType[console.Interrupt](err); ok {
 		result.ExitStatus = interrupt.ExitStatus()

@@ -45,6 +45,10 @@ type Spec struct {
 	Stdin    bool
 	Terminal bool
 	Size     wire.Resize
+	// Network, if set, is called by the agent on a thread that is in the workload's
+	// network namespace, with its loopback up, before the workload starts. Sockets
+	// opened there stay in that namespace.
+	Network func() error `json:"-"`
 }
 
 // A Process is a started workload.
@@ -56,7 +60,7 @@ type Process struct {
 	terminal *os.File
 	init     *os.Process
 	control  *os.File // to init: the Spec, then signals; from init: a report
-	timedOut atomic.Bool
+	stopped  atomic.Pointer[wire.Outcome]
 	timer    *time.Timer
 }
 
@@ -81,17 +85,22 @@ func Start(spec Spec, timeout time.Duration) (*Process, error) {
 	if err != nil {
 		return nil, err
 	}
-	p.init, p.control, err = startStage(stageInit, spec, append(stdio, cgroup), &syscall.SysProcAttr{
-		Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWNET | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS,
+	err = inNewNetwork(func() (err error) {
+		if spec.Network != nil {
+			if err := spec.Network(); err != nil {
+				return err
+			}
+		}
+		p.init, p.control, err = startStage(stageInit, spec, append(stdio, cgroup), &syscall.SysProcAttr{
+			Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS,
+		})
+		return err
 	})
 	if err != nil {
 		return nil, err
 	}
 	if timeout > 0 {
-		p.timer = time.AfterFunc(timeout, func() {
-			p.timedOut.Store(true)
-			p.Kill()
-		})
+		p.timer = time.AfterFunc(timeout, func() { p.Stop(wire.TimedOut) })
 	}
 	return p, nil
 }
@@ -101,6 +110,12 @@ func (p *Process) Signal(number uint8) { _ = json.NewEncoder(p.control).Encode(n
 
 // Kill ends the workload and all that it started.
 func (p *Process) Kill() { _ = p.init.Kill() }
+
+// Stop is Kill for a workload that has met a limit, which Wait then reports.
+func (p *Process) Stop(why wire.Outcome) {
+	p.stopped.CompareAndSwap(nil, &why)
+	p.Kill()
+}
 
 // Wait returns once no process of the workload is left.
 func (p *Process) Wait() (wire.Exit, error) {
@@ -116,8 +131,8 @@ func (p *Process) Wait() (wire.Exit, error) {
 	switch {
 	case cgroupCount("memory.events", "oom_kill") > 0:
 		r.Exit = wire.Exit{Outcome: wire.OutOfMemory}
-	case reportErr != nil && p.timedOut.Load():
-		r.Exit = wire.Exit{Outcome: wire.TimedOut}
+	case reportErr != nil && p.stopped.Load() != nil:
+		r.Exit = wire.Exit{Outcome: *p.stopped.Load()}
 	case reportErr != nil:
 		return wire.Exit{}, errors.New("the workload was stopped before it ended")
 	case r.Error != "":

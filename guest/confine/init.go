@@ -22,7 +22,7 @@ func runInit(spec Spec, agent *json.Decoder) (wire.Exit, error) {
 	if err := enterRoot(spec.Root); err != nil {
 		return wire.Exit{}, err
 	}
-	if err := errors.Join(unix.Sethostname([]byte(Hostname)), raiseLoopback()); err != nil {
+	if err := unix.Sethostname([]byte(Hostname)); err != nil {
 		return wire.Exit{}, err
 	}
 	// startStage closes these, so the workload alone decides when its output ends.
@@ -60,20 +60,6 @@ func enterRoot(root string) error {
 		return fmt.Errorf("move the root: %w", err)
 	}
 	return errors.Join(unix.Chroot("."), os.Chdir("/"))
-}
-
-func raiseLoopback() error {
-	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = unix.Close(fd) }()
-	request, err := unix.NewIfreq("lo")
-	if err != nil {
-		return err
-	}
-	request.SetUint16(unix.IFF_UP | unix.IFF_LOOPBACK | unix.IFF_RUNNING)
-	return unix.IoctlIfreq(fd, unix.SIOCSIFFLAGS, request)
 }
 
 func forwardSignals(agent *json.Decoder, pid int) {

@@ -4,9 +4,13 @@ import (
 	"crypto/ed25519"
 	"encoding/json"
 	"errors"
+	"reflect"
 
 	"github.com/cloister/cloister/attest/manifest"
 )
+
+// A ReceiptRequest is what an owner adds to a receipt.
+type ReceiptRequest struct{}
 
 // A Statement is what the agent vouches for when a run is over.
 type Statement struct {
@@ -42,7 +46,7 @@ func (a *Account) Check(guest Keys, want Statement) error {
 	if err := json.Unmarshal(a.Statement, &got); err != nil {
 		return err
 	}
-	if got != want {
+	if !reflect.DeepEqual(got, want) {
 		return errors.New("the signed account of the run differs from what was received")
 	}
 	return nil

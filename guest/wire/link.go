@@ -23,6 +23,9 @@ type Ready struct {
 // ServiceSimulator takes 64 bytes of report data and returns simulated evidence.
 const ServiceSimulator byte = 1
 
+// ServiceEgress connects the agent to a destination that the manifest allows.
+const ServiceEgress byte = 2
+
 // MaxEvidence bounds evidence together with its certificates and collateral.
 const MaxEvidence = 256 << 10
 

@@ -24,6 +24,10 @@ type Job struct {
 	// Disclosure opens the inputs and the environment. Secrets come by Release.
 	Disclosure manifest.Disclosure `json:"disclosure"`
 	WantOutput bool                `json:"want_output"`
+	// Receipt is set if the owner wants one.
+	Receipt *ReceiptRequest `json:"receipt,omitempty"`
+	// Detach asks that the workload outlive this connection, and its output be kept.
+	Detach bool `json:"detach,omitempty"`
 	// Size is the terminal's, if the manifest asks for one.
 	Size Resize `json:"size"`
 }
@@ -51,32 +55,6 @@ type Signal struct {
 type Resize struct {
 	Rows    uint16 `json:"rows"`
 	Columns uint16 `json:"columns"`
-}
-
-// An Outcome says how a workload ended.
-type Outcome string
-
-// The outcomes.
-const (
-	Exited        Outcome = "exited"
-	Signaled      Outcome = "signaled"
-	TimedOut      Outcome = "timed_out"
-	OutOfMemory   Outcome = "out_of_memory"
-	NotFound      Outcome = "not_found"
-	CannotExecute Outcome = "cannot_execute"
-)
-
-// Exit says that the workload and all that it started are gone.
-type Exit struct {
-	Outcome Outcome `json:"outcome"`
-	// Code is the status for Exited, and the signal for Signaled.
-	Code uint8 `json:"code"`
-	// Detail says why the command did not start.
-	Detail string `json:"detail,omitempty"`
-	// HasOutput says that /out is not empty.
-	HasOutput  bool  `json:"has_output"`
-	CPUMicros  int64 `json:"cpu_us"`
-	PeakMemory int64 `json:"peak_memory"`
 }
 
 func (*Failure) frameType() Type   { return typeFailure }

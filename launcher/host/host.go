@@ -20,6 +20,10 @@ type Spec struct {
 	Cmdline                            string
 	CPUs                               int
 	Memory                             int64
+	// Scratch is the size of a blank second disk, if the guest needs one.
+	Scratch int64
+	// Egress lists where the guest may connect.
+	Egress []manifest.Egress
 	// Fault, if set, spoils the simulated evidence.
 	Fault Fault
 }

@@ -28,6 +28,10 @@ type Local struct {
 	VMM string
 	// Accel is "kvm", "tcg", or empty for KVM where it has been seen to work.
 	Accel string
+	// Cold boots every VM, where a simulated one would be restored from a snapshot.
+	Cold bool
+	// Gateway says how guests' connections are made.
+	Gateway Gateway
 	// CacheDir remembers whether KVM works, and holds Firecracker's files during a boot.
 	CacheDir string
 	// SimulatorDir holds the roots of simulated evidence and of TPMs.
@@ -89,7 +93,7 @@ func (l *Local) Launch(ctx context.Context, spec Spec) (VM, error) {
 		vm.Destroy()
 		return nil, err
 	}
-	go simulator.serve(vm.mux)
+	go l.serveGuest(vm.mux, spec, simulator)
 	return vm, nil
 }
 

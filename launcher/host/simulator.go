@@ -7,12 +7,10 @@ import (
 	"net"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/measure"
 	"github.com/cloister/cloister/attest/sim"
-	"github.com/cloister/cloister/guest/wire"
 )
 
 // A Fault makes the simulator give the evidence that a bad host or guest would,
@@ -81,28 +79,11 @@ func startSimulator(dir string, spec Spec) *simulator {
 	return s
 }
 
-// serve takes one request at a time, so a hostile guest can hold up only itself.
-func (s *simulator) serve(requests net.Listener) {
-	for {
-		conn, err := requests.Accept()
-		if err != nil {
-			return
-		}
-		_ = conn.SetDeadline(time.Now().Add(time.Minute))
-		_ = s.answer(conn) // the agent tells its owner that it got no evidence
-		_ = conn.Close()
-	}
-}
-
 func (s *simulator) answer(conn net.Conn) error {
-	var request [1 + 64]byte
-	if _, err := io.ReadFull(conn, request[:]); err != nil {
+	var reportData [64]byte
+	if _, err := io.ReadFull(conn, reportData[:]); err != nil {
 		return err
 	}
-	if request[0] != wire.ServiceSimulator {
-		return fmt.Errorf("unknown service %d", request[0])
-	}
-	reportData := [64]byte(request[1:])
 	if s.fault == FaultStaleNonce {
 		_, _ = rand.Read(reportData[:])
 	}

@@ -28,7 +28,7 @@ func TestTheSimulatorAnswersOnlyWhatItShould(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer func() { _ = listener.Close() }()
-	go s.serve(listener)
+	go new(Local).serveGuest(listener, Spec{}, s)
 	ask := func(request []byte) []byte {
 		conn, err := net.DialTCP("tcp", nil, listener.Addr().(*net.TCPAddr))
 		if err != nil {

@@ -1,6 +1,7 @@
 package terms
 
 import (
+	"maps"
 	"reflect"
 	"slices"
 
@@ -12,7 +13,7 @@ import (
 // condition for it is written and it is listed here.
 var considered = map[reflect.Type][]string{
 	reflect.TypeFor[manifest.Manifest](): {
-		"Image", "Command", "SkipEntrypoint", "Env", "WorkDir", "Inputs", "Limits", "Egress",
+		"Image", "Command", "SkipEntrypoint", "Env", "WorkDir", "Inputs", "Limits", "Writable", "Egress", "Network",
 		"Secrets", "Recipients", "Labels", "Interactive", "Terminal", "Owner",
 		// Encode accepts one Version, and Nonce influences nothing.
 		"Version", "Nonce",
@@ -21,10 +22,12 @@ var considered = map[reflect.Type][]string{
 	// Digest are unproven, so no condition may rest on them.
 	reflect.TypeFor[manifest.Image]():    {"RootHash", "Blocks", "Name", "Digest"},
 	reflect.TypeFor[manifest.Variable](): {"Name", "Value"},
-	reflect.TypeFor[manifest.Input]():    {"Name", "Content", "Executable"},
-	reflect.TypeFor[manifest.Limits]():   {"CPUs", "Memory", "Disk", "PIDs", "TimeoutMS"},
 	reflect.TypeFor[manifest.Egress]():   {"Host", "Port", "HostVisible"},
-	reflect.TypeFor[manifest.Secret]():   {"Name", "Broker", "Value"},
+}
+
+func init() {
+	maps.Copy(considered, inputFields)
+	maps.Copy(considered, limitFields)
 }
 
 func judgeRemainder(m *manifest.Manifest) Finding {

@@ -44,6 +44,9 @@ func Draft(m *manifest.Manifest, disclosure manifest.Disclosure, data []string) 
 	for _, s := range labels(m) {
 		c["labels"] += "\n" + scalar(s.name) + ": " + scalar(s.value)
 	}
+	if len(m.Writable) > 0 {
+		c["writable"] = flow(m.Writable)
+	}
 	for _, r := range m.Recipients {
 		c["recipients"] += "\n- " + scalar(r)
 	}
@@ -65,42 +68,6 @@ func Draft(m *manifest.Manifest, disclosure manifest.Disclosure, data []string) 
 	}
 	c["inputs"] = pinned
 	return c, example, nil
-}
-
-func draftInputs(inputs []manifest.Input, d disclosed, data []string) (conditions, example string, err error) {
-	var names []string
-	for i, in := range inputs {
-		name, named := d.input(in.Name)
-		digest, opened := d.input(in.Content)
-		if !named || !opened {
-			return "", "", fmt.Errorf("input number %d is withheld", i+1)
-		}
-		names = append(names, name)
-		example += "\n- name: " + scalar(name)
-		// The digest of data stays out of the policy: it would confirm a guess.
-		if slices.Contains(data, name) {
-			if strings.Contains(name, "*") {
-				return "", "", fmt.Errorf(`the data input %s would be read as a pattern; give it a name without "*"`, document.Quote(name))
-			}
-			conditions += "\n- data: " + scalar(name)
-			if !strings.HasPrefix(digest, filePrefix) {
-				conditions += "\n  folder: true"
-			}
-		} else {
-			conditions += "\n- code: " + scalar(name) + "\n  digest: " + scalar(digest)
-			example += "\n  digest: " + scalar(digest)
-		}
-		if in.Executable {
-			conditions += "\n  executable: true"
-			example += "\n  executable: true"
-		}
-	}
-	for _, name := range data {
-		if !slices.Contains(names, name) {
-			return "", "", fmt.Errorf("%s is named as data, but the job's inputs are: %s", document.Quote(name), list(names))
-		}
-	}
-	return conditions, example, nil
 }
 
 // Entry joins a key to a value in Draft's form.

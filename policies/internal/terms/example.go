@@ -2,7 +2,6 @@ package terms
 
 import (
 	"slices"
-	"strings"
 
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/policies/internal/document"
@@ -35,6 +34,7 @@ func ReadExample(v document.Value, base manifest.Manifest, d manifest.Disclosure
 		"interactive": func(v document.Value) { m.Interactive = v.Bool() },
 		"terminal":    func(v document.Value) { m.Terminal = v.Bool() },
 		"limits":      func(v document.Value) { m.Limits = exampleLimits(v, m.Limits) },
+		"writable":    func(v document.Value) { m.Writable = exampleWritable(v) },
 		"labels": func(v document.Value) {
 			m.Labels = map[string]string{}
 			for _, e := range v.Entries() {
@@ -59,46 +59,6 @@ func exampleEnv(v document.Value, d manifest.Disclosure) []manifest.Variable {
 		env = append(env, manifest.Variable{Name: e.Key, Value: d.Commit(value)})
 	}
 	return env
-}
-
-func exampleInputs(v document.Value, d manifest.Disclosure) []manifest.Input {
-	var given []manifest.Input
-	for _, item := range v.List() {
-		name, digest, executable := item, filePrefix+strings.Repeat("0", 64), false
-		if item.IsMap() {
-			f := item.Fields("name", "digest", "executable")
-			name, executable = f.Need("name", "give the input's name"), f.Get("executable").Bool()
-			if f.Get("digest").Present() {
-				digest = readDigest(f.Get("digest"))
-			}
-		}
-		given = append(given, manifest.Input{Name: d.Commit(readInputName(name)), Content: d.Commit(digest), Executable: executable})
-	}
-	return given
-}
-
-func exampleSecrets(v document.Value, d manifest.Disclosure) []manifest.Secret {
-	var secrets []manifest.Secret
-	for _, e := range v.Entries() {
-		s := manifest.Secret{Name: e.Key}
-		if source, _ := readSecretSource(e.Value); source == localSecret {
-			s.Value = d.Commit("")
-		} else {
-			_ = s.Broker.UnmarshalText([]byte(source)) // a fault is already recorded
-		}
-		secrets = append(secrets, s)
-	}
-	return secrets
-}
-
-func exampleLimits(v document.Value, l manifest.Limits) manifest.Limits {
-	f := v.Fields(limitKeys()...)
-	for _, dim := range dimensions {
-		if value := f.Get(dim.key); value.Present() {
-			dim.set(&l, dim.read(value))
-		}
-	}
-	return l
 }
 
 // Names lists the findings that Judge can make.

@@ -3,6 +3,7 @@ package terms
 import (
 	"fmt"
 	"math"
+	"reflect"
 	"strconv"
 	"strings"
 	"time"
@@ -169,4 +170,34 @@ func showTimeout(ms int64) string {
 		return showCount(ms) + "ms"
 	}
 	return (time.Duration(ms) * time.Millisecond).String()
+}
+
+var limitFields = map[reflect.Type][]string{reflect.TypeFor[manifest.Limits](): {"CPUs", "Memory", "Disk", "PIDs", "TimeoutMS"}}
+
+func exampleLimits(v document.Value, l manifest.Limits) manifest.Limits {
+	f := v.Fields(limitKeys()...)
+	for _, dim := range dimensions {
+		if value := f.Get(dim.key); value.Present() {
+			dim.set(&l, dim.read(value))
+		}
+	}
+	return l
+}
+
+func judgeWritable(c choice, dirs []string) Finding {
+	var problems []string
+	for _, dir := range dirs {
+		if !c.allows(dir, true) {
+			problems = append(problems, document.Quote(dir)+" is not in the policy")
+		}
+	}
+	return Finding{Name: "writable", OK: true, Expected: c.String(), Actual: list(dirs)}.unless("the writable folder", problems)
+}
+
+func exampleWritable(v document.Value) (dirs []string) {
+	for _, item := range v.List() {
+		dir, _ := readWorkdir(item)
+		dirs = append(dirs, dir)
+	}
+	return dirs
 }

@@ -22,6 +22,7 @@ type Terms struct {
 	limits         limits
 	egress         []manifest.Egress
 	recipients     choice
+	writable       choice
 	interactive    bool
 	terminal       bool
 	rules          []rule.Rule
@@ -29,7 +30,7 @@ type Terms struct {
 
 var keys = []string{
 	"image", "command", "skip_entrypoint", "workdir", "env", "inputs", "secrets", "egress",
-	"recipients", "interactive", "terminal", "limits", "labels", "owner",
+	"recipients", "interactive", "terminal", "limits", "writable", "labels", "owner",
 }
 
 // Read reads conditions.
@@ -48,6 +49,7 @@ func Read(v document.Value) *Terms {
 		interactive:    f.Get("interactive").Bool(),
 		terminal:       f.Get("terminal").Bool(),
 		limits:         readLimits(f.Need("limits", `give cpus, memory, disk and pids, or write "limits: any"`)),
+		writable:       readChoice(f.Get("writable"), readWorkdir),
 		labels:         readTable(f.Get("labels"), readText),
 		owner:          choice{anything: true},
 	}
@@ -88,6 +90,7 @@ func (t *Terms) Judge(m *manifest.Manifest, disclosure manifest.Disclosure) []Fi
 		judgePermission("interactive", t.interactive, m.Interactive, "the job is interactive"),
 		judgePermission("terminal", t.terminal, m.Terminal, "the job has a terminal"),
 		t.limits.judge(m.Limits),
+		judgeWritable(t.writable, m.Writable),
 		t.labels.judge("labels", "label", labels(m)),
 		t.owner.judge("owner", m.Owner.String()),
 	}

@@ -52,6 +52,7 @@ func variables(m *manifest.Manifest, d disclosed) rule.Variables {
 		"manifest.interactive":     rule.Of(m.Interactive),
 		"manifest.terminal":        rule.Of(m.Terminal),
 		"manifest.limits":          rule.Of(limits),
+		"manifest.writable":        rule.Of(m.Writable),
 		"manifest.labels":          rule.Of(m.Labels),
 		"manifest.owner":           rule.Of(m.Owner.String()),
 	}

@@ -1,0 +1,33 @@
+package main
+
+import (
+	"errors"
+
+	"github.com/spf13/pflag"
+
+	"github.com/cloister/cloister/cmd/cloister/internal/flagtext"
+	"github.com/cloister/cloister/launcher"
+)
+
+func (f *jobFlags) addInputs(flags *pflag.FlagSet) {
+	flags.StringArrayVar(&f.inputs, "in", nil, "copy the file or folder `PATH[:NAME]` into /sandbox")
+	flags.StringArrayVar(&f.secrets, "secret", nil, "release the broker's secret `NAME`, or NAME=@FILE, to the verified guest, as /run/secrets/NAME")
+	f.broker.add(flags, "broker-token-file")
+}
+
+func (f *jobFlags) readInputs(job *launcher.Job) error {
+	var errs []error
+	for _, text := range f.inputs {
+		in, err := flagtext.Input(text)
+		job.Inputs, errs = append(job.Inputs, in), append(errs, err)
+	}
+	broker, err := f.releaser()
+	if err != nil {
+		return err
+	}
+	for _, text := range f.secrets {
+		secret, err := flagtext.Secret(text, broker)
+		job.Secrets, errs = append(job.Secrets, secret), append(errs, err)
+	}
+	return errors.Join(errs...)
+}

@@ -1,0 +1,70 @@
+//go:build linux && amd64
+
+package guest
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"hash"
+	"io"
+	"os"
+	"sync"
+
+	"github.com/cloister/cloister/guest/wire"
+)
+
+// A stream is the workload's stdout or stderr. One that must not reach the owner
+// as it is written, since it is to be sealed or nobody is there, is kept on the
+// workload's own disk.
+type stream struct {
+	frame wire.Type
+	kept  *os.File // nil if it is sent at once
+
+	mu     sync.Mutex
+	hash   hash.Hash
+	size   int64
+	closed bool
+	grown  chan struct{} // closed and replaced at each change
+}
+
+func newStream(frame wire.Type, keep bool) (s *stream, err error) {
+	s = &stream{frame: frame, hash: sha256.New(), grown: make(chan struct{})}
+	if keep {
+		s.kept, err = os.CreateTemp(scratchDir, "stream")
+	}
+	return s, err
+}
+
+// pump ends when the last process that could write to from is gone. It returns
+// an error only if there is no room to keep what was written.
+func (s *stream) pump(from io.Reader, conn *wire.Conn) error {
+	defer s.change(func() { s.closed = true })
+	for buf := make([]byte, wire.ChunkSize); from != nil; {
+		n, readErr := from.Read(buf)
+		var err error
+		if s.kept != nil {
+			n, err = s.kept.Write(buf[:n])
+		} else if n > 0 {
+			_ = conn.SendBytes(s.frame, buf[:n]) // a workload is ended with its connection
+		}
+		s.change(func() { s.hash.Write(buf[:n]); s.size += int64(n) })
+		if err != nil || readErr != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *stream) change(f func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	f()
+	close(s.grown)
+	s.grown = make(chan struct{})
+}
+
+// content reads a kept stream that has ended.
+func (s *stream) content() *io.SectionReader { return io.NewSectionReader(s.kept, 0, s.size) }
+
+// digest is that of a stream that has ended, spelled as a file's.
+func (s *stream) digest() string { return fmt.Sprintf("sha256:%x", s.hash.Sum(nil)) }

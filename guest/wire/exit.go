@@ -1,0 +1,31 @@
+package wire
+
+import "github.com/cloister/cloister/attest/activity"
+
+// An Outcome says how a workload ended.
+type Outcome string
+
+// The outcomes.
+const (
+	Exited        Outcome = "exited"
+	Signaled      Outcome = "signaled"
+	TimedOut      Outcome = "timed_out"
+	OutOfMemory   Outcome = "out_of_memory"
+	OutputLimit   Outcome = "output_limit"
+	NotFound      Outcome = "not_found"
+	CannotExecute Outcome = "cannot_execute"
+)
+
+// Exit says that the workload and all that it started are gone.
+type Exit struct {
+	Outcome Outcome `json:"outcome"`
+	// Code is the status for Exited, and the signal for Signaled.
+	Code uint8 `json:"code"`
+	// Detail says why the command did not start.
+	Detail string `json:"detail,omitempty"`
+	// HasOutput says that /out is not empty.
+	HasOutput  bool         `json:"has_output"`
+	CPUMicros  int64        `json:"cpu_us"`
+	PeakMemory int64        `json:"peak_memory"`
+	Activity   activity.Log `json:"activity,omitzero"`
+}

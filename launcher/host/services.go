@@ -1,0 +1,48 @@
+package host
+
+import (
+	"context"
+	"io"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/cloister/cloister/guest/wire"
+)
+
+// maxRequests bounds what one hostile guest can have the host hold open.
+const maxRequests = 512
+
+// serveGuest answers the agent's requests until its link closes. simulator may be nil.
+func (l *Local) serveGuest(requests net.Listener, spec Spec, simulator *simulator) {
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	var signing sync.Mutex // a guest gets one core's worth of signatures
+	slots := make(chan struct{}, maxRequests)
+	for {
+		conn, err := requests.Accept()
+		if err != nil {
+			return
+		}
+		select {
+		case slots <- struct{}{}:
+		default:
+			_ = conn.Close()
+			continue
+		}
+		go func() {
+			defer func() { _ = conn.Close(); <-slots }()
+			_ = conn.SetDeadline(time.Now().Add(time.Minute))
+			var service [1]byte
+			_, _ = io.ReadFull(conn, service[:])
+			switch {
+			case service[0] == wire.ServiceSimulator && simulator != nil:
+				signing.Lock()
+				defer signing.Unlock()
+				_ = simulator.answer(conn) // the agent tells its owner that it got no evidence
+			case service[0] == wire.ServiceEgress:
+				l.Gateway.serve(ctx, conn, spec.Egress)
+			}
+		}()
+	}
+}

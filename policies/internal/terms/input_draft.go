@@ -1,0 +1,83 @@
+package terms
+
+import (
+	"fmt"
+	"reflect"
+	"slices"
+	"strings"
+
+	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/policies/internal/document"
+)
+
+var inputFields = map[reflect.Type][]string{
+	// ReadOnly only takes something from the workload.
+	reflect.TypeFor[manifest.Input]():  {"Name", "Content", "Executable", "ReadOnly"},
+	reflect.TypeFor[manifest.Secret](): {"Name", "Broker", "Value"},
+}
+
+func draftInputs(inputs []manifest.Input, d disclosed, data []string) (conditions, example string, err error) {
+	var names []string
+	for i, in := range inputs {
+		name, named := d.input(in.Name)
+		digest, opened := d.input(in.Content)
+		if !named || !opened {
+			return "", "", fmt.Errorf("input number %d is withheld", i+1)
+		}
+		names = append(names, name)
+		example += "\n- name: " + scalar(name)
+		// The digest of data stays out of the policy: it would confirm a guess.
+		if slices.Contains(data, name) {
+			if strings.Contains(name, "*") {
+				return "", "", fmt.Errorf(`the data input %s would be read as a pattern; give it a name without "*"`, document.Quote(name))
+			}
+			conditions += "\n- data: " + scalar(name)
+			if !strings.HasPrefix(digest, filePrefix) {
+				conditions += "\n  folder: true"
+			}
+		} else {
+			conditions += "\n- code: " + scalar(name) + "\n  digest: " + scalar(digest)
+			example += "\n  digest: " + scalar(digest)
+		}
+		if in.Executable {
+			conditions += "\n  executable: true"
+			example += "\n  executable: true"
+		}
+	}
+	for _, name := range data {
+		if !slices.Contains(names, name) {
+			return "", "", fmt.Errorf("%s is named as data, but the job's inputs are: %s", document.Quote(name), list(names))
+		}
+	}
+	return conditions, example, nil
+}
+
+func exampleInputs(v document.Value, d manifest.Disclosure) []manifest.Input {
+	var given []manifest.Input
+	for _, item := range v.List() {
+		name, digest, executable := item, filePrefix+strings.Repeat("0", 64), false
+		if item.IsMap() {
+			f := item.Fields("name", "digest", "executable")
+			name, executable = f.Need("name", "give the input's name"), f.Get("executable").Bool()
+			if f.Get("digest").Present() {
+				digest = readDigest(f.Get("digest"))
+			}
+		}
+		given = append(given, manifest.Input{Name: d.Commit(readInputName(name)), Content: d.Commit(digest), Executable: executable})
+	}
+	return given
+}
+
+func exampleSecrets(v document.Value, d manifest.Disclosure) []manifest.Secret {
+	var secrets []manifest.Secret
+	for _, e := range v.Entries() {
+		s := manifest.Secret{Name: e.Key}
+		if source, _ := readSecretSource(e.Value); source == localSecret {
+			s.Value = d.Commit("")
+		} else {
+			_ = s.Broker.UnmarshalText([]byte(source)) // a fault is already recorded
+		}
+		secrets = append(secrets, s)
+	}
+	return secrets
+}

@@ -1,0 +1,26 @@
+package host
+
+import (
+	"context"
+	"errors"
+	"time"
+)
+
+// A Keeper is a Runner whose VMs can outlive the client that launched them.
+//
+// Destroy on a VM that was kept or found only drops this client's connections.
+// Several clients may Dial one VM at once. A connection to the agent ends with
+// the client that made it, so a later client makes its own.
+type Keeper interface {
+	Runner
+	// Keep holds vm, which this Keeper launched or found, for ttl from now.
+	// Keeping it again sets a new ttl, and gives the same id.
+	Keep(ctx context.Context, vm VM, ttl time.Duration) (id string, err error)
+	// Find returns a VM that was kept, or ErrNotFound.
+	Find(ctx context.Context, id string) (VM, error)
+	// Remove returns when a VM that was kept is gone, or with ErrNotFound.
+	Remove(ctx context.Context, id string) error
+}
+
+// ErrNotFound means that a Keeper has no such VM for this caller.
+var ErrNotFound = errors.New("the runner has no such VM: it has ended, or its time ran out")

@@ -23,7 +23,7 @@ func (s *session) receiveSecrets() error {
 	for _, secret := range s.manifest.Secrets {
 		owed[secret.Broker] = append(owed[secret.Broker], secret)
 	}
-	values := make(map[string][]byte)
+	files, headers := make(map[string][]byte), make(map[string][]byte)
 	for len(owed) > 0 {
 		var challenge wire.Challenge
 		if err := s.conn.Receive(&challenge); err != nil {
@@ -39,12 +39,16 @@ func (s *session) receiveSecrets() error {
 			return err
 		}
 		for _, secret := range wanted {
-			if values[secret.Name], err = granted(secret, grants); err != nil {
+			delivery, values := wire.Delivery(s.manifest.Delivery(secret.Name)), headers
+			if delivery == wire.AsFile {
+				values = files
+			}
+			if values[secret.Name], err = granted(secret, delivery, grants); err != nil {
 				return err
 			}
 		}
 	}
-	s.released.files = values
+	s.released.files, s.released.headers = files, headers
 	return nil
 }
 
@@ -68,13 +72,13 @@ func (s *session) answer(challenge wire.Challenge) ([]wire.Grant, error) {
 	return grants, nil
 }
 
-func granted(secret manifest.Secret, grants []wire.Grant) ([]byte, error) {
+func granted(secret manifest.Secret, delivery wire.Delivery, grants []wire.Grant) ([]byte, error) {
 	i := slices.IndexFunc(grants, func(g wire.Grant) bool { return g.Name == secret.Name })
 	switch {
 	case i < 0:
 		return nil, refuse(fmt.Sprintf("secret %q was not released", secret.Name))
-	case grants[i].Delivery != wire.AsFile:
-		return nil, refuse(fmt.Sprintf("secret %q was not released for delivery as a file", secret.Name))
+	case grants[i].Delivery != delivery:
+		return nil, refuse(fmt.Sprintf("secret %q was not released for delivery as %q", secret.Name, delivery))
 	case secret.Value != manifest.Commitment{} && secret.Value != grants[i].Secret.Commitment():
 		return nil, refuse(fmt.Sprintf("secret %q is not the one that the manifest commits to", secret.Name))
 	}

@@ -131,7 +131,7 @@ func TestSecrets(t *testing.T) {
 		"no secret from this":       {forger, forgerKey, good},
 		"not signed by":             {broker, forgerKey, good},
 		`"salt" was not released`:   {broker, brokerKey, wire.Grant{Name: "other", Delivery: wire.AsFile, Secret: value}},
-		"for delivery as a file":    {broker, brokerKey, wire.Grant{Name: "salt", Delivery: "header", Secret: value}},
+		`for delivery as "file"`:    {broker, brokerKey, wire.Grant{Name: "salt", Delivery: "header", Secret: value}},
 		"that the manifest commits": {broker, brokerKey, wire.Grant{Name: "salt", Delivery: wire.AsFile, Secret: manifest.NewOpening(nil)}},
 	} {
 		s, owner := newSession(t, &manifest.Manifest{Secrets: []manifest.Secret{{Name: "salt", Broker: broker, Value: value.Commitment()}}})

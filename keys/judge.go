@@ -9,7 +9,9 @@ import (
 	"maps"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/attest/sim"
+	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/policies"
 )
 
@@ -87,4 +89,21 @@ func (j *judge) appraise(ctx context.Context, name string, evidence *attest.Evid
 		err = &Error{Code: Refused, Message: fmt.Sprintf("secret %q: %v", name, refusal), Checks: refusal.Checks, secret: name}
 	}
 	return result, err
+}
+
+// deliver returns the delivery that m wants for a secret, if the policy has the same.
+// The owner of a local secret wrote m, and so has chosen.
+func (j *judge) deliver(name string, m *manifest.Manifest) (wire.Delivery, error) {
+	wanted, allowed := m.Delivery(name), j.policy.Delivery()
+	if j.given || wanted == allowed {
+		return wire.Delivery(wanted), nil
+	}
+	return "", refuseBy(name, fmt.Sprintf("its policy delivers it as %q, and the job wants %q", allowed, wanted), attest.Check{
+		Name: checkDelivery, Expected: allowed, Actual: wanted, Hint: `see "delivery" under "release" in its policy`,
+	})
+}
+
+// refuseBy is a refusal by one of the broker's own checks of a secret's policy.
+func refuseBy(name, reason string, check attest.Check) *Error {
+	return &Error{Code: Refused, Message: fmt.Sprintf("secret %q: refused: %s", name, reason), Checks: []attest.Check{check}, secret: name}
 }

@@ -127,7 +127,11 @@ func (b *Broker) decide(ctx context.Context, r Request, e *Entry) ([]held, *wire
 				return nil, nil, err
 			}
 		}
-		grants = append(grants, wire.Grant{Name: s.Name, Delivery: wire.Delivery(s.judge.policy.Delivery()), Secret: s.value})
+		delivery, err := s.judge.deliver(s.Name, r.Job.Manifest)
+		if err != nil {
+			return nil, nil, err
+		}
+		grants = append(grants, wire.Grant{Name: s.Name, Delivery: delivery, Secret: s.value})
 	}
 	release, err := wire.SealRelease(b.key, e.Manifest, r.Nonce, r.Guest, grants)
 	if err != nil {
@@ -194,12 +198,10 @@ func (b *Broker) count(w writer, secrets []held) (*Error, error) {
 		}
 		v := &s.Versions[s.find(s.Version)]
 		if limit := h.judge.policy.MaxReleases(); limit > 0 && v.Releases >= limit {
-			e := fail(Refused, "secret %q: refused: it has been released as often as its policy allows", s.Name)
-			e.secret, e.Checks = s.Name, []attest.Check{{
+			return refuseBy(s.Name, "it has been released as often as its policy allows", attest.Check{
 				Name: checkReleases, Expected: fmt.Sprint("at most ", limit), Actual: fmt.Sprint(v.Releases, " already"),
 				Hint: `rotate the secret, or raise "max" under "release" in its policy`,
-			}}
-			return e, nil
+			}), nil
 		}
 		v.Releases++
 		counted = append(counted, s)

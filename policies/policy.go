@@ -30,10 +30,9 @@ type Policy struct {
 	machines map[attest.Platform]*machine
 	simRoots []*x509.Certificate
 	// terms is nil if any manifest will do.
-	terms *terms.Terms
-	cases []testCase
-	// maxReleases is 0 if there is no cap.
-	maxReleases uint64
+	terms   *terms.Terms
+	cases   []testCase
+	release releaseTerms
 }
 
 const baselineID = "baseline"
@@ -78,7 +77,7 @@ func Parse(name string, data []byte) (*Policy, error) {
 	if v := f.Need("manifest", `give conditions on the job, or write "manifest: any"`); v.Present() && !v.Is("any") {
 		p.terms = terms.Read(v)
 	}
-	p.maxReleases = readRelease(f.Get("release"))
+	p.release = readRelease(f.Get("release"))
 	p.cases = readCases(f.Get("tests"))
 	if err := doc.Err(); err != nil {
 		return nil, err

@@ -1,23 +1,49 @@
 package policies
 
 import (
+	"cmp"
 	"math"
+	"net"
+	"strings"
 
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/policies/internal/document"
 )
 
-// deliverAsFile is the only way in which an agent hands a secret to a workload.
 const deliverAsFile = "file"
 
-// readRelease reads the terms that only a broker applies, and returns the cap.
-func readRelease(v document.Value) uint64 {
+// releaseTerms are those that only a broker applies.
+type releaseTerms struct {
+	// delivery is empty if the policy names none.
+	delivery string
+	// max is 0 if there is no cap.
+	max uint64
+}
+
+func readRelease(v document.Value) releaseTerms {
 	if !v.Present() {
-		return 0
+		return releaseTerms{}
 	}
 	f := v.Fields("delivery", "max")
-	f.Get("delivery").Word(deliverAsFile)
-	limit := f.Get("max")
+	return releaseTerms{delivery: readDelivery(f.Get("delivery")), max: readCap(f.Get("max"))}
+}
+
+func readDelivery(v document.Value) string {
+	if !v.Present() {
+		return ""
+	}
+	text, ok := v.Text()
+	host, header := strings.CutPrefix(strings.ToLower(text), "header:")
+	switch {
+	case !ok || text == deliverAsFile:
+		return text
+	case !header || host == "" || strings.Trim(host, "abcdefghijklmnopqrstuvwxyz0123456789.-_") != "" && net.ParseIP(host) == nil:
+		v.Faultf(`want "file", or "header:" and one host with no port, as in header:api.example.com, got %s`, document.Quote(text))
+	}
+	return "header:" + strings.TrimSuffix(host, ".")
+}
+
+func readCap(limit document.Value) uint64 {
 	if !limit.Present() || limit.Is("any") {
 		return 0
 	}
@@ -28,12 +54,13 @@ func readRelease(v document.Value) uint64 {
 	return n
 }
 
-// Delivery names the only way in which a secret under p may reach a workload.
-func (p *Policy) Delivery() string { return deliverAsFile }
+// Delivery names the only way in which a secret under p may be used: "file",
+// or "header:" and the one host to which the agent may send it.
+func (p *Policy) Delivery() string { return cmp.Or(p.release.delivery, deliverAsFile) }
 
 // MaxReleases says how often each version of a secret under p may be released.
 // Zero means that there is no cap.
-func (p *Policy) MaxReleases() uint64 { return p.maxReleases }
+func (p *Policy) MaxReleases() uint64 { return p.release.max }
 
 // Needs lists the commitments that p must see opened to judge job, and that job
 // does not open yet. Opening an input's name may add its digest to the list.

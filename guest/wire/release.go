@@ -27,7 +27,8 @@ type Grant struct {
 	Secret   manifest.Opening `json:"secret"`
 }
 
-// A Delivery is a way to hand a secret to a workload.
+// A Delivery is a way to use a secret: AsFile, or "header:" and the one host to
+// which the agent may send it.
 type Delivery string
 
 // AsFile delivers a secret as a file in /run/secrets.

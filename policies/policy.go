@@ -26,6 +26,7 @@ import (
 type Policy struct {
 	// id is what Verdict.Policy shows.
 	id       string
+	origin   origin
 	expires  time.Time
 	machines map[attest.Platform]*machine
 	simRoots []*x509.Certificate
@@ -70,6 +71,7 @@ func Parse(name string, data []byte) (*Policy, error) {
 	}
 	p := &Policy{
 		id:       fmt.Sprintf("sha256:%x", sha256.Sum256(data)),
+		origin:   origin{Text: slices.Clone(data)},
 		expires:  f.Get("expires").Time(),
 		machines: readMachines(f.Need("platforms", "name at least one, such as snp or tdx")),
 		simRoots: readRoots(f.Get("simulator_roots")),
@@ -89,7 +91,7 @@ func Parse(name string, data []byte) (*Policy, error) {
 // and any firmware that the vendor still vouches for, but not a guest that its
 // host can debug or migrate. It allows simulated evidence only if asked to.
 func Baseline(allowSimulated bool) *Policy {
-	p := &Policy{id: baselineID, machines: map[attest.Platform]*machine{}}
+	p := &Policy{id: baselineID, origin: origin{Baseline: &baseline{allowSimulated}}, machines: map[attest.Platform]*machine{}}
 	for _, platform := range platforms {
 		if allowSimulated || !platform.Simulated() {
 			m := newMachine()
@@ -127,7 +129,7 @@ func Pin(platform attest.Platform, m measure.Measurement) (*Policy, error) {
 		want = append(want, register{name, slices.Clone(registers[i])})
 	}
 	pinned.measurements = []measurement{want}
-	return &Policy{id: "pinned", machines: map[attest.Platform]*machine{platform: pinned}}, nil
+	return &Policy{id: "pinned", origin: pinOrigin(platform, m, nil), machines: map[attest.Platform]*machine{platform: pinned}}, nil
 }
 
 // Verifier returns a new verifier that trusts the roots that p names, and this

@@ -27,7 +27,7 @@ func PinTPM(m measure.Measurement, root *x509.Certificate) (*Policy, error) {
 	}
 	pinned := newMachine()
 	pinned.measurements, pinned.roots = []measurement{want}, []*x509.Certificate{root}
-	return &Policy{id: "pinned", machines: map[attest.Platform]*machine{attest.TPM: pinned}}, nil
+	return &Policy{id: "pinned", origin: pinOrigin(attest.TPM, m, root.Raw), machines: map[attest.Platform]*machine{attest.TPM: pinned}}, nil
 }
 
 // judgeBinding requires that the guest was launched for the manifest with that digest.

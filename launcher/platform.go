@@ -2,6 +2,7 @@ package launcher
 
 import (
 	"cmp"
+	"context"
 	"crypto/x509"
 	"errors"
 	"fmt"
@@ -25,6 +26,42 @@ func (c *Client) choosePlatform(named attest.Platform) attest.Platform {
 		return host.Hardware()
 	}
 	return named
+}
+
+// platformFor never picks one that hides nothing from the host, whatever a runner
+// offers. It asks a remote runner in any case, so that a wrong address or token is
+// reported before any slow step.
+func (c *Client) platformFor(ctx context.Context, named attest.Platform) (attest.Platform, error) {
+	remote, ok := c.Runner.(host.Remote)
+	if !ok {
+		return c.choosePlatform(named), nil
+	}
+	if named.Simulated() || named == attest.TPM {
+		_, err := remote.Roots(ctx, named)
+		return named, err
+	}
+	offered, err := remote.Hardware(ctx)
+	switch {
+	case err != nil || named != "":
+		return named, err
+	case !offered.Confidential():
+		return "", fmt.Errorf("the runner answers: %w", ErrNoPlatform)
+	}
+	return offered, nil
+}
+
+// simulatorRoots returns the roots to trust besides the policy's: those of the
+// installation that runs the VM. Naming a simulated platform is the consent to a
+// remote runner's, unless the policy says whose simulator it wants.
+func (p *plan) simulatorRoots(ctx context.Context) ([]*x509.Certificate, error) {
+	remote, ok := p.Runner.(host.Remote)
+	switch {
+	case !p.job.Platform.Simulated():
+		return nil, nil
+	case ok && len(p.policy.Verifier(nil).SimRoots) == 0:
+		return remote.Roots(ctx, p.job.Platform)
+	}
+	return sim.Roots(p.Dirs.Simulator())
 }
 
 // KernelFor returns the kind of kernel that c boots on a platform.
@@ -74,9 +111,26 @@ func (c *Client) TPMRoot() (*x509.Certificate, error) {
 	return maker.Root, nil
 }
 
-// choosePolicy predicts from what the bundle recorded when it was built, and not
+// tpmRoot returns the root of the installation that runs the VM.
+func (p *plan) tpmRoot(ctx context.Context) (*x509.Certificate, error) {
+	remote, ok := p.Runner.(host.Remote)
+	if !ok {
+		return p.TPMRoot()
+	}
+	roots, err := remote.Roots(ctx, attest.TPM)
+	if err != nil {
+		return nil, err
+	} else if len(roots) != 1 {
+		return nil, fmt.Errorf("the runner names %d roots for its TPMs, and must have one", len(roots))
+	}
+	return roots[0], nil
+}
+
+func (p *plan) choosePolicy() error { return p.settlePolicy(context.Background()) }
+
+// settlePolicy predicts from what the bundle recorded when it was built, and not
 // from the files that the host is about to boot.
-func (p *plan) choosePolicy() error {
+func (p *plan) settlePolicy(ctx context.Context) error {
 	if p.policy = p.job.Policy; p.policy != nil {
 		return nil
 	}
@@ -88,7 +142,7 @@ func (p *plan) choosePolicy() error {
 		p.policy, err = policies.Pin(p.job.Platform, predicted)
 		return err
 	}
-	root, err := p.TPMRoot()
+	root, err := p.tpmRoot(ctx)
 	if err == nil {
 		p.policy, err = policies.PinTPM(predicted, root)
 	}

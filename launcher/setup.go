@@ -10,6 +10,7 @@ import (
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/launcher/bundle"
+	"github.com/cloister/cloister/launcher/host"
 )
 
 const agentName = "cloister-guest"
@@ -33,6 +34,12 @@ func (c *Client) BundleOptions(platform attest.Platform) (bundle.Options, error)
 	return bundle.Options{
 		Dir: filepath.Join(c.Dirs.Cache, "bundle"), Agent: agent, Platform: string(platform), Kernel: c.KernelFor(platform), Progress: c.Progress, Warn: c.Warn,
 	}, err
+}
+
+// Local returns the runner that c uses if it has no Runner, for a server to offer.
+func (c *Client) Local() (*host.Local, error) {
+	c, err := c.withDefaults()
+	return c.local(), err
 }
 
 func (c *Client) findAgent() (string, error) {

@@ -24,7 +24,8 @@ func (p *plan) checkLaunch() error {
 	}
 	local := p.local()
 	p.Runner = local
-	return local.Check(host.Spec{Platform: p.job.Platform, Fault: p.job.Fault, CPUs: p.manifest.Limits.CPUs, Memory: p.manifest.Limits.Memory})
+	limits := p.manifest.Limits
+	return local.Check(host.Spec{Platform: p.job.Platform, Fault: p.job.Fault, CPUs: limits.CPUs, Memory: limits.Memory, Scratch: limits.Scratch()})
 }
 
 func (c *Client) local() *host.Local {

@@ -32,7 +32,7 @@ type Local struct {
 	Cold bool
 	// Gateway says how guests' connections are made.
 	Gateway Gateway
-	// CacheDir remembers whether KVM works, and holds Firecracker's files during a boot.
+	// CacheDir remembers whether KVM works, and holds the files of VMs.
 	CacheDir string
 	// SimulatorDir holds the roots of simulated evidence and of TPMs.
 	SimulatorDir string
@@ -60,6 +60,9 @@ func (l *Local) Check(spec Spec) error {
 	if err := monitor.Check(l.config(spec)); err != nil {
 		return err
 	}
+	if err := vmm.CheckRoom(l.CacheDir, spec.Scratch); err != nil {
+		return err
+	}
 	if l.VMM == vmm.Firecracker || l.Accel == vmm.KVM {
 		return l.system().Require(doctor.KVM)
 	}
@@ -72,7 +75,7 @@ func (l *Local) config(s Spec) vmm.Config {
 	return vmm.Config{
 		Platform: s.Platform, Manifest: s.Manifest, Accel: l.Accel, CPUs: s.CPUs, Memory: s.Memory,
 		Firmware: s.Firmware, Kernel: s.Kernel, Initrd: s.Initrd, RootDisk: s.RootDisk, Cmdline: s.Cmdline,
-		Scratch: l.CacheDir, TPMMakerDir: l.SimulatorDir,
+		Scratch: s.Scratch, TempDir: l.CacheDir, TPMMakerDir: l.SimulatorDir,
 	}
 }
 

@@ -180,6 +180,7 @@ func TestCheck(t *testing.T) {
 		`unknown accelerator "hvf"`:                {Local{Accel: "hvf"}, sim, ""},
 		`unknown fault "x"`:                        {Local{}, Spec{Platform: attest.SimSNP, Fault: "x"}, ""},
 		"lower --memory":                           {Local{}, Spec{Platform: attest.SimSNP, Memory: 1 << 60}, ""},
+		"lower --disk":                             {Local{CacheDir: hung + "/not/yet"}, Spec{Platform: attest.SimSNP, Scratch: 1 << 60}, ""},
 		"firecracker needs KVM":                    {Local{VMM: "firecracker", Accel: "tcg"}, sim, ""},
 		"at most 32 vCPUs":                         {Local{VMM: "firecracker"}, Spec{Platform: attest.SimSNP, CPUs: 33}, ""},
 		"tpm needs QEMU":                           {Local{VMM: "firecracker"}, Spec{Platform: attest.TPM}, ""},

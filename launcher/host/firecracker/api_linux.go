@@ -82,6 +82,13 @@ func describe(ctx context.Context, api *operations.Client, c vmm.Config) error {
 	})); err != nil {
 		return refusal("take the disk", err)
 	}
+	if c.Scratch > 0 {
+		if _, err := api.PutGuestDriveByID(operations.NewPutGuestDriveByIDParamsWithContext(ctx).WithDriveID("scratch").WithBody(&models.Drive{
+			DriveID: new("scratch"), PathOnHost: new(scratchName), IsReadOnly: new(false), IsRootDevice: new(false),
+		})); err != nil {
+			return refusal("take the scratch disk", err)
+		}
+	}
 	if _, err := api.PutGuestVsock(operations.NewPutGuestVsockParamsWithContext(ctx).WithBody(&models.Vsock{
 		GuestCid: new(int64(guestCID)), UdsPath: new(vsockName),
 	})); err != nil {

@@ -95,7 +95,7 @@ func TestTheFolder(t *testing.T) {
 	root, err := f.enter("root")
 	check(t, err)
 	c := vmm.Config{Kernel: write(t, goodImage, 0o644), Initrd: write(t, []byte("private"), 0o600), RootDisk: write(t, []byte("writable"), 0o666)}
-	check(t, f.furnish(c))
+	check(t, f.furnish(c, -1))
 	for name, want := range map[string]string{kernelName: kernel, initrdName: "private", diskName: "writable"} {
 		data, _ := os.ReadFile(filepath.Join(root, name))
 		if info, err := os.Stat(filepath.Join(root, name)); err != nil || info.Mode() != 0o444 || string(data) != want {
@@ -122,13 +122,13 @@ func TestAProcessThatDoesNotServe(t *testing.T) {
 	} {
 		t.Setenv("CLOISTER_FIRECRACKER", write(t, []byte("#!/bin/sh\n"+script), 0o755))
 		file := write(t, goodImage, 0o644)
-		c := vmm.Config{Kernel: file, Initrd: file, RootDisk: file, Scratch: t.TempDir()}
+		c := vmm.Config{Kernel: file, Initrd: file, RootDisk: file, TempDir: t.TempDir()}
 		limit := map[bool]time.Duration{true: 100 * time.Millisecond, false: time.Minute}[want == "out of time"]
 		ctx, cancel := context.WithTimeoutCause(t.Context(), limit, errors.New("out of time"))
 		_, err := VMM{}.Start(ctx, c)
 		cancel()
 		wantError(t, err, want)
-		if left, _ := os.ReadDir(c.Scratch); len(left) > 0 {
+		if left, _ := os.ReadDir(c.TempDir); len(left) > 0 {
 			t.Errorf("left: %v", left)
 		}
 	}

@@ -102,12 +102,26 @@ func (f *folder) listen(name string, user int) (net.Listener, error) {
 }
 
 // furnish puts the boot files in root, where a jailed user can read them and
-// cannot change them.
-func (f *folder) furnish(c vmm.Config) error {
+// cannot change them, and a scratch disk that is the user's own.
+func (f *folder) furnish(c vmm.Config, user int) error {
+	if c.Scratch > 0 {
+		if err := f.blank(scratchName, c.Scratch, user); err != nil {
+			return fmt.Errorf("make the scratch disk: %w", err)
+		}
+	}
 	if err := f.create(kernelName, c.Kernel, extractELF); err != nil {
 		return fmt.Errorf("kernel %s: %w", c.Kernel, err)
 	}
 	return errors.Join(f.share(initrdName, c.Initrd), f.share(diskName, c.RootDisk))
+}
+
+// blank makes a sparse file.
+func (f *folder) blank(name string, size int64, user int) error {
+	file, err := os.OpenFile(f.short(name), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return err
+	}
+	return errors.Join(file.Truncate(size), file.Chown(user, user), file.Close())
 }
 
 // share links a file whose mode allows that, and copies any other.

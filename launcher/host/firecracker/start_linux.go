@@ -12,11 +12,12 @@ import (
 // The names in a VM's folder. Firecracker is told them as they stand here, so
 // they hold inside a jail and outside, and a long path cannot overflow a socket's.
 const (
-	apiName    = "api.sock"
-	vsockName  = "vsock"
-	kernelName = "vmlinux"
-	initrdName = "initrd"
-	diskName   = "root.disk"
+	apiName     = "api.sock"
+	vsockName   = "vsock"
+	kernelName  = "vmlinux"
+	initrdName  = "initrd"
+	diskName    = "root.disk"
+	scratchName = "scratch.disk"
 )
 
 // guestCID can be the same for all: a VM's vsock is a socket in its own folder,
@@ -29,7 +30,7 @@ func (VMM) Start(ctx context.Context, c vmm.Config) (_ vmm.Machine, err error) {
 	if err != nil {
 		return nil, err
 	}
-	dir, err := newFolder(c.Scratch)
+	dir, err := newFolder(c.TempDir)
 	if err != nil {
 		return nil, fmt.Errorf("make a folder for Firecracker: %w", err)
 	}
@@ -47,7 +48,7 @@ func (VMM) Start(ctx context.Context, c vmm.Config) (_ vmm.Machine, err error) {
 	if cmd.Dir, err = dir.enter(root); err != nil {
 		return nil, err
 	}
-	if err := dir.furnish(c); err != nil {
+	if err := dir.furnish(c, user); err != nil {
 		return nil, err
 	}
 	listener, err := dir.listen(fmt.Sprintf("%s_%d", vsockName, guestCID), user)

@@ -18,6 +18,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"strings"
 	"syscall"
 
 	"github.com/cloister/cloister/launcher/host/internal/vmm"
@@ -68,17 +69,21 @@ func jailer() error {
 
 // A vm is what the requests have said so far.
 type vm struct {
-	CPUs     int    `json:"vcpu_count"`
-	Memory   int    `json:"mem_size_mib"`
-	Kernel   string `json:"kernel_image_path"`
-	Initrd   string `json:"initrd_path"`
-	Cmdline  string `json:"boot_args"`
-	Disk     string `json:"path_on_host"`
+	CPUs    int    `json:"vcpu_count"`
+	Memory  int    `json:"mem_size_mib"`
+	Kernel  string `json:"kernel_image_path"`
+	Initrd  string `json:"initrd_path"`
+	Cmdline string `json:"boot_args"`
+	Drives  []drive
+	CID     uint64 `json:"guest_cid"`
+	Socket  string `json:"uds_path"`
+	Action  string `json:"action_type"`
+}
+
+type drive struct {
+	Path     string `json:"path_on_host"`
 	ReadOnly bool   `json:"is_read_only"`
 	IsRoot   bool   `json:"is_root_device"`
-	CID      uint64 `json:"guest_cid"`
-	Socket   string `json:"uds_path"`
-	Action   string `json:"action_type"`
 }
 
 func firecracker() error {
@@ -108,7 +113,10 @@ func firecracker() error {
 			_, _ = io.WriteString(w, `{"firecracker_version":"1.16.1"}`)
 			return
 		}
-		if err == nil {
+		if err == nil && strings.HasPrefix(r.URL.Path, "/drives/") {
+			v.Drives = append(v.Drives, drive{})
+			err = json.Unmarshal(body, &v.Drives[len(v.Drives)-1])
+		} else if err == nil {
 			err = json.Unmarshal(body, &v)
 		}
 		if err == nil && v.Action == "InstanceStart" {
@@ -133,17 +141,22 @@ func (v vm) start() error {
 	// Firecracker adds the first word. The second stands in for KVM's clock: a
 	// busy emulator fails the kernel's own calibration, and the boot then hangs.
 	cmdline := v.Cmdline + " pci=off tsc_early_khz=2500000"
-	if v.IsRoot {
-		cmdline += " root=/dev/vda"
+	var drives []string
+	for i, d := range v.Drives {
+		if d.IsRoot {
+			cmdline += " root=/dev/vda"
+		}
+		drives = append(drives,
+			"-blockdev", fmt.Sprintf("driver=file,node-name=d%d,locking=off,read-only=%s,filename=%s", i, map[bool]string{true: "on", false: "off"}[d.ReadOnly], d.Path),
+			"-device", fmt.Sprintf("virtio-blk-device,drive=d%d,bus=virtio-mmio-bus.%[1]d", i))
 	}
 	cmd := exec.Command("qemu-system-x86_64", "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot",
 		"-accel", "tcg", "-cpu", "max,la57=off,erms=off,fsrm=off,pclmulqdq=off", "-smp", fmt.Sprint(v.CPUs), "-m", fmt.Sprint(v.Memory),
 		"-machine", "microvm,acpi=on,pcie=off,auto-kernel-cmdline=off,memory-backend=ram", "-global", "virtio-mmio.force-legacy=false",
 		"-object", fmt.Sprintf("memory-backend-memfd,id=ram,share=on,size=%dM", v.Memory),
 		"-kernel", v.Kernel, "-initrd", v.Initrd, "-append", cmdline,
-		"-blockdev", fmt.Sprintf("driver=file,node-name=root,locking=off,read-only=%s,filename=%s", map[bool]string{true: "on", false: "off"}[v.ReadOnly], v.Disk),
-		"-device", "virtio-blk-device,drive=root",
 		"-chardev", "socket,id=vsock,fd=3", "-device", "vhost-user-vsock-device,chardev=vsock")
+	cmd.Args = append(cmd.Args, drives...)
 	cmd.ExtraFiles, cmd.Stderr = []*os.File{theirs}, os.Stderr
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	started := make(chan error)

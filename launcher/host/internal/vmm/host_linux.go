@@ -5,6 +5,7 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -18,6 +19,19 @@ func CheckHost(memory int64) error {
 	}
 	if total := int64(info.Totalram) * int64(info.Unit); memory > total {
 		return fmt.Errorf("the guest is to have %dM of memory and this machine has %dM: lower --memory", memory>>20, total>>20)
+	}
+	return nil
+}
+
+// CheckRoom reports why a scratch disk of that size could not be filled in dir,
+// which need not exist yet.
+func CheckRoom(dir string, size int64) error {
+	var stat unix.Statfs_t
+	for at := dir; unix.Statfs(at, &stat) != nil && at != filepath.Dir(at); {
+		at = filepath.Dir(at)
+	}
+	if free := int64(stat.Bavail) * int64(stat.Bsize); size > free { //nolint:unconvert // Bsize varies by architecture
+		return fmt.Errorf("the guest is to have a scratch disk of %dM and %s has %dM free: lower --disk, or make room", size>>20, dir, free>>20)
 	}
 	return nil
 }

@@ -14,6 +14,9 @@ var errNotLinux = errors.New("VMs can be launched only on Linux")
 // CheckHost always fails.
 func CheckHost(int64) error { return errNotLinux }
 
+// CheckRoom always fails.
+func CheckRoom(string, int64) error { return errNotLinux }
+
 // MayOpen always fails.
 func MayOpen(string) error { return errNotLinux }
 

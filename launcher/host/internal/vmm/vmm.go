@@ -45,8 +45,10 @@ type Config struct {
 	Cmdline                            string
 	// TPMMakerDir holds the root that certifies a TPM's key.
 	TPMMakerDir string
-	// Scratch is a folder in which a VMM that needs files may make its own.
-	Scratch string
+	// Scratch is the size of a blank, writable second disk, or 0 for none.
+	Scratch int64
+	// TempDir is a folder in which a VMM that needs files may make its own.
+	TempDir string
 }
 
 // A VMM starts machines.

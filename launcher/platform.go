@@ -75,7 +75,7 @@ func (c *Client) KernelFor(platform attest.Platform) string {
 
 // checkHardware makes the checks that only SEV-SNP and TDX need, and gives the
 // verifiers a source for the vendor's collateral.
-func (p *plan) checkHardware() (err error) {
+func (p *plan) checkHardware() error {
 	platform := p.job.Platform
 	if !platform.Confidential() {
 		return nil
@@ -88,6 +88,13 @@ func (p *plan) checkHardware() (err error) {
 		if err := p.job.Policy.CheckStockKernel(platform); err != nil {
 			return asRefusal(err, true)
 		}
+	}
+	return p.openCollateral()
+}
+
+func (p *plan) openCollateral() (err error) {
+	if !p.job.Platform.Confidential() {
+		return nil
 	}
 	if p.source = p.Collateral; p.source == nil {
 		p.source, err = collateral.New(collateral.Options{

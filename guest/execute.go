@@ -13,22 +13,13 @@ import (
 	"github.com/cloister/cloister/guest/wire"
 )
 
+// A starter starts a confined process. A timeout of zero means none.
+type starter func(confine.Spec, time.Duration) (*confine.Process, error)
+
 // execute runs the workload until it and all its output have ended.
-func (s *session) execute(spec confine.Spec) (wire.Exit, error) {
-	keep := len(s.manifest.Recipients) > 0
-	var err error
-	if s.stdout, err = newStream(wire.Stdout, keep); err != nil {
-		return wire.Exit{}, err
-	}
-	if s.stderr, err = newStream(wire.Stderr, keep); err != nil {
-		return wire.Exit{}, err
-	}
-	p, err := confine.Start(spec, time.Duration(s.manifest.Limits.TimeoutMS)*time.Millisecond)
+func (s *session) execute(spec confine.Spec, launch starter) (wire.Exit, error) {
+	p, err := s.start(spec, launch)
 	if err != nil {
-		return wire.Exit{}, err
-	}
-	if err := s.conn.Send(&wire.Started{}); err != nil {
-		p.Kill()
 		return wire.Exit{}, err
 	}
 	go func() {
@@ -36,21 +27,45 @@ func (s *session) execute(spec confine.Spec) (wire.Exit, error) {
 		_ = s.obey(p, p.Stdin)
 		p.Kill()
 	}()
-	var relays sync.WaitGroup
+	defer s.quiet()
+	return s.drain(p, s.conn)
+}
+
+func (s *session) start(spec confine.Spec, launch starter) (_ *confine.Process, err error) {
+	keep := len(s.manifest.Recipients) > 0 || s.job.Mode == wire.Detach
+	if s.stdout, err = newStream(wire.Stdout, keep); err != nil {
+		return nil, err
+	}
+	if s.stderr, err = newStream(wire.Stderr, keep); err != nil {
+		return nil, err
+	}
+	p, err := launch(spec, time.Duration(s.manifest.Limits.TimeoutMS)*time.Millisecond)
+	if err != nil {
+		return nil, err
+	}
+	if err := s.conn.Send(&wire.Started{}); err != nil {
+		p.Kill()
+		return nil, err
+	}
+	return p, nil
+}
+
+// drain returns when p and its output have ended. conn is nil if that is all kept.
+func (s *session) drain(p *confine.Process, conn *wire.Conn) (wire.Exit, error) {
+	var pumps sync.WaitGroup
 	var full atomic.Bool
 	for stream, from := range map[*stream]io.Reader{s.stdout: p.Stdout, s.stderr: p.Stderr} {
-		relays.Go(func() {
-			if stream.pump(from, s.conn) != nil {
+		pumps.Go(func() {
+			if stream.pump(from, conn) != nil {
 				full.Store(true)
 				p.Stop(wire.OutputLimit)
 			}
 		})
 	}
 	exit, err := p.Wait()
-	if relays.Wait(); full.Load() {
+	if pumps.Wait(); full.Load() {
 		exit.Outcome, exit.Code = wire.OutputLimit, 0
 	}
-	s.quiet()
 	return exit, err
 }
 

@@ -7,20 +7,24 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"io"
 	"sync"
 
 	"github.com/cloister/cloister/attest/activity"
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/guest/confine"
 	"github.com/cloister/cloister/guest/wire"
 )
 
 // A session is a connection that has proved to be the owner's.
 type session struct {
 	*agent
+	raw            io.Closer // under conn
 	conn           *wire.Conn
 	job            wire.Job
 	manifest       *manifest.Manifest
 	digest         manifest.Bytes32
+	books          books
 	released       released
 	activity       activity.Recorder
 	stdout, stderr *stream
@@ -48,7 +52,7 @@ func (a *agent) admit(secure *tls.Conn, conn *wire.Conn) (*session, error) {
 		return nil, err
 	}
 
-	s := &session{agent: a, conn: conn, digest: digest}
+	s := &session{agent: a, raw: secure.NetConn(), conn: conn, digest: digest}
 	if err := conn.Receive(&s.job); err != nil {
 		return nil, err
 	}
@@ -61,41 +65,60 @@ func (a *agent) admit(secure *tls.Conn, conn *wire.Conn) (*session, error) {
 	if !ed25519.PublicKey(s.manifest.Owner[:]).Equal(state.PeerCertificates[0].PublicKey) {
 		return nil, refuse("this connection does not hold the manifest's owner key")
 	}
+	if s.job.Mode == wire.Resume {
+		return s, nil
+	}
 	return s, s.checkRecipients()
 }
 
-// run is the guest's side of release, execute and account.
-func (s *session) run() error {
+// A resumer is what a session leaves running for its owner's later connections.
+type resumer interface{ resume(*session) error }
+
+// run is the guest's side of release, execute and account. It returns nil if
+// nothing is left to come back to.
+func (s *session) run() (resumer, error) {
+	if s.job.Mode == wire.Resume {
+		return nil, refuse("this guest has no run to return to")
+	}
+	spec, closeNetwork, err := s.prepare()
+	if err != nil {
+		return nil, err
+	}
+	if s.job.Mode == wire.Detach {
+		return s.detach(spec, closeNetwork)
+	}
+	exit, err := s.execute(spec, confine.Start)
+	if closeNetwork(); err != nil {
+		return nil, s.discreet(err)
+	}
+	return nil, s.account(exit)
+}
+
+// prepare gets all that the workload is to find.
+func (s *session) prepare() (spec confine.Spec, closeNetwork func(), err error) {
 	if err := s.receiveSecrets(); err != nil {
-		return err
+		return spec, nil, err
 	}
 	image, err := mountImage(s.manifest.Image)
 	if err != nil {
-		return err
+		return spec, nil, err
 	}
-	spec, err := s.workload(image)
-	if err != nil {
-		return err
+	if spec, err = s.workload(image); err != nil {
+		return spec, nil, err
 	}
 	if err := s.buildRoot(spec); err != nil {
-		return fmt.Errorf("build the file system: %w", err)
+		return spec, nil, fmt.Errorf("build the file system: %w", err)
 	}
 	if err := s.receiveInputs(sandboxDir, spec.UID, spec.GID); err != nil {
-		return err
+		return spec, nil, err
 	}
-	closeNetwork, err := s.openNetwork(&spec)
-	if err != nil {
-		return fmt.Errorf("open the network: %w", err)
+	if closeNetwork, err = s.openNetwork(&spec); err != nil {
+		return spec, nil, fmt.Errorf("open the network: %w", err)
 	}
 	if err := s.lockRoot(&spec); err != nil {
-		return fmt.Errorf("lock the file system: %w", err)
+		return spec, nil, fmt.Errorf("lock the file system: %w", err)
 	}
-	exit, err := s.execute(spec)
-	closeNetwork()
-	if err != nil {
-		return err
-	}
-	return s.account(exit)
+	return spec, closeNetwork, nil
 }
 
 // open returns the value behind one of the manifest's commitments.

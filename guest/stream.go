@@ -3,7 +3,9 @@
 package guest
 
 import (
+	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"hash"
 	"io"
@@ -68,3 +70,29 @@ func (s *stream) content() *io.SectionReader { return io.NewSectionReader(s.kept
 
 // digest is that of a stream that has ended, spelled as a file's.
 func (s *stream) digest() string { return fmt.Sprintf("sha256:%x", s.hash.Sum(nil)) }
+
+// follow sends a kept stream from its start, as it grows, until it has ended.
+func (s *stream) follow(ctx context.Context, conn *wire.Conn) error {
+	buf := make([]byte, wire.ChunkSize)
+	for sent := int64(0); ; {
+		s.mu.Lock()
+		left, closed, grown := s.size-sent, s.closed, s.grown
+		s.mu.Unlock()
+		switch {
+		case left > 0:
+			n, err := s.kept.ReadAt(buf[:min(left, wire.ChunkSize)], sent)
+			if err := errors.Join(err, conn.SendBytes(s.frame, buf[:n])); err != nil {
+				return err
+			}
+			sent += int64(n)
+		case closed:
+			return nil
+		default:
+			select {
+			case <-grown:
+			case <-ctx.Done():
+				return ctx.Err()
+			}
+		}
+	}
+}

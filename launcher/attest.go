@@ -1,10 +1,12 @@
 package launcher
 
 import (
+	"bytes"
 	"context"
 	"crypto/sha256"
 	"crypto/tls"
 	"crypto/x509"
+	"errors"
 	"fmt"
 	"hash"
 
@@ -29,10 +31,11 @@ type peer struct {
 // connection.
 type sandbox struct {
 	*plan
-	vm   host.VM
-	link *patientConn
-	conn *wire.Conn
-	keys wire.Keys
+	unwatch func() bool // keeps the end of a context from ending vm
+	vm      host.VM
+	link    *patientConn
+	conn    *wire.Conn
+	keys    wire.Keys
 	// evidence and verified are what the guest was accepted on.
 	evidence []byte
 	verified *attest.Result
@@ -60,7 +63,7 @@ func (p *plan) attest(vm host.VM) (*peer, error) {
 
 // introduce gives the agent its manifest.
 func (sb *sandbox) introduce(ctx context.Context) (err error) {
-	job := wire.Job{Manifest: sb.encoded, Disclosure: sb.disclosure, WantOutput: sb.job.OutDir != ""}
+	job := wire.Job{Manifest: sb.encoded, Mode: sb.mode, Disclosure: sb.disclosure, WantOutput: sb.job.OutDir != ""}
 	if t := sb.job.Terminal; t != nil {
 		job.Size = wire.Resize(t.Size)
 	}
@@ -96,6 +99,13 @@ func (peer *peer) verify(ctx context.Context, p *plan, r *Result) (*sandbox, err
 	r.Attestation = &verdict
 	if err := verdict.Err(); err != nil {
 		return nil, asRefusal(err, true)
+	}
+	if keys := peer.hello.Keys; p.pinned != nil && (keys.Signing != p.pinned.Signing || !bytes.Equal(keys.Encryption, p.pinned.Encryption)) {
+		check := attest.Check{Name: "guest_key", Expected: p.pinned.Signing.String(), Actual: keys.Signing.String()}
+		return nil, &RefusedError{
+			NothingSent: true, Checks: []attest.Check{check},
+			Err: errors.New("refused: this is not the guest that was verified before, but another with the same manifest"),
+		}
 	}
 	return &sandbox{
 		plan: p, vm: peer.vm, link: peer.link, conn: peer.conn, keys: peer.hello.Keys, evidence: peer.hello.Evidence, verified: result, simRoots: simRoots,

@@ -13,6 +13,7 @@ import (
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/keys"
 	"github.com/cloister/cloister/launcher/bundle"
 	"github.com/cloister/cloister/launcher/image"
@@ -23,6 +24,8 @@ import (
 type plan struct {
 	*Client
 	job    Job
+	mode   wire.Mode
+	pinned *wire.Keys // those of a guest that was verified before
 	bundle *bundle.Bundle
 	disk   *image.Disk
 	policy *policies.Policy

@@ -3,6 +3,7 @@ package launcher
 import (
 	"io"
 	"syscall"
+	"time"
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/launcher/host"
@@ -38,6 +39,9 @@ type Job struct {
 	// Labels go into the manifest. The workload does not see them.
 	Labels map[string]string
 	Limits Limits
+	// TTL is how long a VM is kept that outlives this process. It defaults to
+	// DefaultTTL more than the timeout. Run ignores it.
+	TTL time.Duration
 	// Writable lists more folders that the workload may change.
 	Writable []string
 	// Network says where the workload may connect. The zero value is nowhere.

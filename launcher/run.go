@@ -38,6 +38,8 @@ type Client struct {
 	Gateway host.Gateway
 	// Runner starts VMs, and need not be trusted. Nil means a VMM on this machine.
 	Runner host.Runner
+	// RunnerName is stored with each VM that is kept, for finding its Runner again.
+	RunnerName string
 	// Progress, if set, hears what is taking time. A total of 0 is unknown.
 	Progress func(what string, done, total int64)
 	// Warn, if set, hears of what was left out or worked around. Its messages
@@ -63,51 +65,77 @@ func (c *Client) Run(ctx context.Context, job Job) (*Result, error) {
 }
 
 func (c *Client) run(ctx context.Context, job Job, r *Result) (err error) {
-	r.begin(&r.Phases.Describe)
-	p, err := c.prepare(ctx, job)
+	sb, err := c.open(ctx, job, "", r)
 	if err != nil {
 		return err
 	}
+	defer func() { err = sb.close(ctx, err) }()
+	return sb.finish(ctx, r)
+}
+
+// open takes steps 1 to 5. The caller must close the sandbox.
+func (c *Client) open(ctx context.Context, job Job, mode wire.Mode, r *Result) (*sandbox, error) {
+	r.begin(&r.Phases.Describe)
+	p, err := c.prepare(ctx, job)
+	if err != nil {
+		return nil, err
+	}
+	p.mode = mode
 	r.describe(p)
 
 	r.begin(&r.Phases.Launch)
 	vm, err := p.launch(ctx)
 	if err != nil {
-		return fmt.Errorf("launch: %w", err)
+		return nil, fmt.Errorf("launch: %w", err)
 	}
 	r.VMM, r.Accel = vm.VMM(), vm.Accel()
+
+	sb, err := p.enter(ctx, vm, r)
+	if err != nil {
+		return nil, err
+	}
+
+	r.begin(&r.Phases.Release)
+	if err := sb.release(ctx, r); err != nil {
+		return nil, sb.close(ctx, fmt.Errorf("release: %w", err))
+	}
+	return sb, nil
+}
+
+// enter takes steps 3 and 4. It is the only source of a sandbox, and only a
+// sandbox can be sent anything.
+func (p *plan) enter(ctx context.Context, vm host.VM, r *Result) (sb *sandbox, err error) {
 	// Ending the VM ends whichever step is waiting for it.
-	defer context.AfterFunc(ctx, vm.Destroy)()
+	unwatch := context.AfterFunc(ctx, vm.Destroy)
 	defer func() {
-		vm.Destroy()
-		err = p.diagnose(ctx, err)
+		if err != nil {
+			sb, err = nil, (&sandbox{plan: p, vm: vm, unwatch: unwatch}).close(ctx, err)
+		}
 	}()
 
 	r.begin(&r.Phases.Attest)
 	peer, err := p.attest(vm)
 	if err != nil {
-		return fmt.Errorf("attest: %w", err)
+		return nil, fmt.Errorf("attest: %w", err)
 	}
 
-	// The only source of a sandbox, and only a sandbox can be sent anything.
 	r.begin(&r.Phases.Verify)
-	sb, err := peer.verify(ctx, p, r)
-	if err != nil {
-		return fmt.Errorf("verify: %w", err)
+	if sb, err = peer.verify(ctx, p, r); err != nil {
+		return nil, fmt.Errorf("verify: %w", err)
 	}
-
-	r.begin(&r.Phases.Release)
+	sb.unwatch = unwatch
 	if err := sb.introduce(ctx); err != nil {
-		return fmt.Errorf("release: %w", err)
+		return nil, fmt.Errorf("send the manifest: %w", err)
 	}
-	if err := sb.release(ctx, r); err != nil {
-		return fmt.Errorf("release: %w", err)
-	}
+	return sb, nil
+}
 
+// finish takes steps 6 and 7.
+func (sb *sandbox) finish(ctx context.Context, r *Result) error {
 	r.begin(&r.Phases.Execute)
 	exit, err := sb.execute(ctx, r)
 	if errors.Is(err, errOverdue) {
-		return r.record(wire.Exit{Outcome: wire.TimedOut}, job.Limits.Timeout)
+		return r.record(wire.Exit{Outcome: wire.TimedOut}, sb.job.Limits.Timeout)
 	}
 	if err != nil {
 		return fmt.Errorf("execute: %w", err)
@@ -118,4 +146,17 @@ func (c *Client) run(ctx context.Context, job Job, r *Result) (err error) {
 		return fmt.Errorf("account: %w", err)
 	}
 	return nil
+}
+
+// close destroys the VM, or lets go of one that is kept, and explains err.
+func (sb *sandbox) close(ctx context.Context, err error) error {
+	sb.unwatch()
+	sb.vm.Destroy()
+	if sb.mode != wire.Resume {
+		return sb.diagnose(ctx, err)
+	}
+	if err != nil && ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	return err
 }

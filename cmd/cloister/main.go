@@ -30,6 +30,7 @@ func main() {
 	}
 	root.AddCommand(
 		runCommand(),
+		waitCommand(),
 		setupCommand(),
 		doctorCommand(),
 		measureCommand(),

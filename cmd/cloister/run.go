@@ -7,6 +7,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -19,6 +20,8 @@ import (
 type runFlags struct {
 	jobFlags
 	policy, out, report, fault, vmm, accel string
+	detach                                 bool
+	ttl                                    time.Duration
 	cold                                   bool
 	receipt                                receiptFlags
 	host                                   hostFlags
@@ -49,6 +52,8 @@ The exit status is the workload's, or: 123 attestation or release refused, 124 t
 	flags.StringVar(&f.accel, "accel", "", "run the VM under `ACCEL`, kvm or tcg (default: kvm where it works)")
 	flags.StringVar(&f.vmm, "vmm", "", "run the VM in `VMM`: qemu, or firecracker for a simulated platform (default: qemu)")
 	flags.BoolVar(&f.cold, "cold", false, "boot the VM, where a simulated one would be restored from a snapshot")
+	flags.BoolVarP(&f.detach, "detach", "d", false, `print an id and return once the workload has started; "cloister wait ID" gets the results`)
+	flags.DurationVar(&f.ttl, "ttl", 0, "with --detach, discard the VM and its results after `DURATION` (default: 24h more than --timeout)")
 	f.receipt.add(flags)
 	f.host.add(flags)
 	f.gateway.add(flags)
@@ -65,7 +70,9 @@ func (f *runFlags) run(cmd *cobra.Command, command []string) error {
 	if err == nil {
 		client, err = f.runClient()
 	}
-	if err == nil {
+	if err == nil && f.detach {
+		result, err = detach(cmd.Context(), client, job)
+	} else if err == nil {
 		result, err = f.attend(cmd.Context(), client, job)
 		sayActivity(result.Activity)
 	} else {
@@ -89,7 +96,10 @@ func (f *runFlags) runJob(command []string) (launcher.Job, error) {
 	if len(command) == 0 && f.image == "" && f.entrypoint == "" && !f.interactive {
 		return job, withHint(errors.New("no command was given"), "cloister run --simulate -- python3 --version")
 	}
-	job.OutDir, job.Fault = f.out, host.Fault(f.fault)
+	if f.ttl != 0 && !f.detach {
+		return job, withHint(errors.New("--ttl is for a run with --detach"), "--timeout bounds the workload's time")
+	}
+	job.OutDir, job.Fault, job.TTL = f.out, host.Fault(f.fault), f.ttl
 	if err := f.receipt.apply(&job); err != nil {
 		return job, err
 	}
@@ -105,7 +115,7 @@ func (f *runFlags) runClient() (_ *launcher.Client, err error) {
 	if client.Gateway, err = f.gateway.gateway(); err != nil {
 		return nil, err
 	}
-	return client, f.host.apply(client, false)
+	return client, f.host.apply(client, f.detach)
 }
 
 // attend runs job with this process's streams, terminal and signals.
@@ -119,11 +129,7 @@ func (f *runFlags) attend(ctx context.Context, client *launcher.Client, job laun
 	job.Stdout, job.Stderr, job.Signals = os.Stdout, os.Stderr, signals.Workload
 	job.Started = func(r launcher.Result) {
 		signals.Forward()
-		if progress.Clear(); r.Simulated {
-			say(fmt.Sprintf("simulated run (%s, %s, %s): the guest is verified, but not hidden from this host", r.Platform, r.VMM, r.Accel))
-		} else if !r.Confidential {
-			say(fmt.Sprintf("measured boot (%s, %s, %s): the guest is verified, but not hidden from this host", r.Platform, r.VMM, r.Accel))
-		}
+		sayPlatform(r)
 		if f.interactive && f.terminal {
 			keyboard.Raw()
 		}
@@ -133,10 +139,17 @@ func (f *runFlags) attend(ctx context.Context, client *launcher.Client, job laun
 		keyboard.Restore()
 	}
 	result, err := client.Run(ctx, job)
-	if interrupt, ok := errors.AsType[console.Interrupt](err); ok {
-		result.ExitStatus = interrupt.ExitStatus()
-	}
+	blameSignal(result, err)
 	return result, err
+}
+
+// sayPlatform labels every run that its host can look into.
+func sayPlatform(r launcher.Result) {
+	if progress.Clear(); r.Simulated {
+		say(fmt.Sprintf("simulated run (%s, %s, %s): the guest is verified, but not hidden from this host", r.Platform, r.VMM, r.Accel))
+	} else if !r.Confidential {
+		say(fmt.Sprintf("measured boot (%s, %s, %s): the guest is verified, but not hidden from this host", r.Platform, r.VMM, r.Accel))
+	}
 }
 
 // explanation is what a person should hear of a run's end, if anything.

@@ -13,8 +13,11 @@
 //	agent  Started
 //	both   Stdin, Signal, Resize; Stdout, Stderr, StdinTaken
 //	agent  Exit
-//	agent  the tree of /out, if Job asked for it
+//	agent  the tree of /out, if Job asked for it; or sealed output, as Stdout
 //	agent  Account
+//
+// A detached run says nothing after Started. Each later connection goes from Job
+// straight to Started, and gets all output from its beginning.
 //
 // The agent may send a Failure in place of any frame, and then says no more.
 package wire

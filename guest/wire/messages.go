@@ -23,14 +23,25 @@ type Job struct {
 	Manifest []byte `json:"manifest"`
 	// Disclosure opens the inputs and the environment. Secrets come by Release.
 	Disclosure manifest.Disclosure `json:"disclosure"`
+	Mode       Mode                `json:"mode,omitempty"`
 	WantOutput bool                `json:"want_output"`
 	// Receipt is set if the owner wants one.
 	Receipt *ReceiptRequest `json:"receipt,omitempty"`
-	// Detach asks that the workload outlive this connection, and its output be kept.
-	Detach bool `json:"detach,omitempty"`
 	// Size is the terminal's, if the manifest asks for one.
 	Size Resize `json:"size"`
 }
+
+// A Mode says what a connection is for. The zero value runs the workload to its
+// end, and no longer than the connection lasts.
+type Mode string
+
+// The other modes.
+const (
+	// Detach starts the workload and keeps its output.
+	Detach Mode = "detach"
+	// Resume returns to a guest that an earlier connection has set going.
+	Resume Mode = "resume"
+)
 
 // Challenge asks for evidence over a broker's nonce.
 type Challenge struct {

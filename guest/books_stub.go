@@ -1,0 +1,7 @@
+//go:build linux && amd64
+
+package guest
+
+type books struct{}
+
+func (s *session) discreet(err error) error { return err }

@@ -1,0 +1,85 @@
+//go:build linux && amd64
+
+package guest
+
+import (
+	"context"
+	"errors"
+	"io"
+	"sync"
+
+	"github.com/cloister/cloister/guest/confine"
+	"github.com/cloister/cloister/guest/wire"
+)
+
+// A detached run goes on without its owner, who comes back for the results, and
+// may come again if that is cut short.
+type detached struct {
+	first *session
+	done  chan struct{} // closed once exit and err are set
+	exit  wire.Exit
+	err   error
+
+	mu      sync.Mutex // guards latest
+	latest  io.Closer
+	serving sync.Mutex // guards first's conn and job
+}
+
+// detach returns once the workload has started.
+func (s *session) detach(spec confine.Spec, cleanUp func()) (resumer, error) {
+	if s.manifest.Interactive {
+		return nil, refuse("a detached run cannot be interactive")
+	}
+	p, err := s.start(spec, confine.Start)
+	if err != nil {
+		return nil, err
+	}
+	d := &detached{first: s, done: make(chan struct{})}
+	go func() {
+		d.exit, d.err = s.drain(p, nil)
+		cleanUp()
+		close(d.done)
+	}()
+	return d, nil
+}
+
+// resume gives the owner all output from its start, and then the account. A new
+// connection ends the one before, which may be dead without anyone knowing.
+func (d *detached) resume(next *session) error {
+	d.mu.Lock()
+	if d.latest != nil {
+		_ = d.latest.Close()
+	}
+	d.latest = next.raw
+	d.mu.Unlock()
+
+	d.serving.Lock()
+	defer d.serving.Unlock()
+	s := d.first
+	s.conn, s.job = next.conn, next.job
+	if err := s.conn.Send(&wire.Started{}); err != nil {
+		return err
+	}
+	ctx, hungUp := context.WithCancel(context.Background())
+	defer hungUp()
+	go func() {
+		_, _ = next.conn.Next() // the owner has nothing more to say
+		hungUp()
+	}()
+	if len(s.manifest.Recipients) == 0 {
+		stderr := make(chan error, 1)
+		go func() { stderr <- s.stderr.follow(ctx, next.conn) }()
+		if err := errors.Join(s.stdout.follow(ctx, next.conn), <-stderr); err != nil {
+			return err
+		}
+	}
+	select {
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-d.done:
+	}
+	if d.err != nil {
+		return s.discreet(d.err)
+	}
+	return s.account(d.exit)
+}

@@ -1,0 +1,123 @@
+package launcher
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+
+	"github.com/cloister/cloister/guest/wire"
+	"github.com/cloister/cloister/launcher/host"
+)
+
+// Running is the outcome of a run that is detached.
+const Running Outcome = "running"
+
+// Detach is Run up to the start of the workload, which then goes on alone. Its
+// stdout and stderr are kept in the guest, and count towards Limits.Disk.
+// [Client.Wait] takes the id. c's Runner must be a [host.Keeper].
+//
+// The Result tells how far the run got, as Run's does.
+func (c *Client) Detach(ctx context.Context, job Job) (id string, r *Result, err error) {
+	job.Platform = c.choosePlatform(job.Platform)
+	r = newResult(job)
+	if id, err = c.detach(ctx, job, r); err == nil {
+		r.Outcome = Running
+	}
+	r.finish(err)
+	return id, r, err
+}
+
+func (c *Client) detach(ctx context.Context, job Job, r *Result) (id string, err error) {
+	if job.Stdin != nil || job.Terminal != nil {
+		return "", errors.New("a detached run has no stdin or terminal: pass its input with --in")
+	}
+	if job.OutDir != "" || job.Receipt {
+		return "", errors.New("a detached run has no results yet: ask for /out and the receipt when you wait for it")
+	}
+	if err := c.checkKeeping(job); err != nil {
+		return "", err
+	}
+	job.Receipt = true // a guest must know from the start, and Wait may ask
+	sb, err := c.open(ctx, job, wire.Detach, r)
+	if err != nil {
+		return "", err
+	}
+	defer func() { err = sb.close(ctx, err) }()
+
+	r.begin(&r.Phases.Execute)
+	if err := sb.start(ctx); err != nil {
+		return "", fmt.Errorf("execute: %w", asRefusal(err, false))
+	}
+	if r.begin(nil); job.Started != nil {
+		job.Started(*r)
+	}
+	return sb.keep(ctx, r)
+}
+
+// A Collection says where the results of a kept VM are to go. Its fields mean
+// what a Job's do.
+type Collection struct {
+	Stdout, Stderr io.Writer
+	OutDir         string
+	Receipt        bool
+	// Started, if set, is called once the guest is verified, before any output.
+	Started func(Result)
+}
+
+func (to Collection) job() Job {
+	return Job{Stdout: to.Stdout, Stderr: to.Stderr, OutDir: to.OutDir, Receipt: to.Receipt, Started: to.Started}
+}
+
+// Wait verifies a detached run's guest again, writes all its output from the
+// start, and returns as Run would have. It can be repeated, whether it failed or
+// not, until the caller has saved what it wants and calls [Client.Remove].
+// Cancelling ctx leaves the workload running.
+func (c *Client) Wait(ctx context.Context, id string, to Collection) (*Result, error) {
+	r := newResult(Job{})
+	err := c.wait(ctx, id, to, r)
+	r.finish(err)
+	return r, err
+}
+
+func (c *Client) wait(ctx context.Context, id string, to Collection, r *Result) (err error) {
+	sb, err := c.reopen(ctx, id, to.job(), r)
+	if err != nil {
+		return err
+	}
+	defer func() { err = sb.close(ctx, err) }()
+	return sb.finish(ctx, r)
+}
+
+// reopen returns to a kept VM by steps 3 and 4, under the policy that it was started with.
+func (c *Client) reopen(ctx context.Context, id string, job Job, r *Result) (*sandbox, error) {
+	c, err := c.withDefaults()
+	if err != nil {
+		return nil, err
+	}
+	t, err := c.readTicket(id)
+	if err != nil {
+		return nil, err
+	}
+	*r = *t.Result
+	keeper, err := c.keeper()
+	if err != nil {
+		return nil, err
+	}
+	p, err := t.plan(c, job)
+	if err != nil {
+		return nil, err
+	}
+	if err := checkOutDir(job.OutDir); err != nil {
+		return nil, err
+	}
+	vm, err := keeper.Find(ctx, t.VM)
+	if errors.Is(err, host.ErrNotFound) {
+		_ = os.Remove(c.Dirs.ticket(id))
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", id, err)
+	}
+	return p.enter(ctx, vm, r)
+}

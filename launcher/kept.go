@@ -1,0 +1,217 @@
+package launcher
+
+import (
+	"cmp"
+	"context"
+	"crypto/ed25519"
+	"crypto/rand"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/guest/wire"
+	"github.com/cloister/cloister/launcher/host"
+	"github.com/cloister/cloister/launcher/internal/cache"
+	"github.com/cloister/cloister/policies"
+)
+
+// DefaultTTL is how long a VM is kept, on top of its job's timeout.
+const DefaultTTL = 24 * time.Hour
+
+const (
+	ticketVersion = 1
+	idBytes       = 6
+)
+
+// Kept describes a VM that outlives the process which started it.
+type Kept struct {
+	ID        string            `json:"id"`
+	Platform  attest.Platform   `json:"platform"`
+	Simulated bool              `json:"simulated"`
+	Command   []string          `json:"command,omitempty"`
+	Labels    map[string]string `json:"labels,omitempty"`
+	Created   time.Time         `json:"created"`
+	Expires   time.Time         `json:"expires"`
+	// Runner is the Client.RunnerName of whoever started it.
+	Runner string `json:"runner,omitempty"`
+}
+
+// A ticket is all that an owner needs to return to a guest. Whoever has it is the owner.
+type ticket struct {
+	Version int `json:"version"`
+	Kept
+	VM         string              `json:"vm"`
+	Manifest   []byte              `json:"manifest"`
+	Disclosure manifest.Disclosure `json:"disclosure"`
+	OwnerSeed  manifest.Bytes32    `json:"owner_seed"`
+	// Guest holds the keys of the first attestation. A host can boot a twin with
+	// the same manifest, but not with these.
+	Guest  wire.Keys        `json:"guest"`
+	Policy *policies.Policy `json:"policy"`
+	// Result is as it stood when the workload started.
+	Result *Result `json:"result"`
+}
+
+// ErrUnknownID means that nothing with that id was started from this state
+// folder, or that it has been collected or removed since.
+var ErrUnknownID = errors.New("nothing that was started here has this id")
+
+func (d Dirs) tickets() string { return filepath.Join(d.State, "kept") }
+
+func (d Dirs) ticket(id string) string { return filepath.Join(d.tickets(), id+".json") }
+
+// Kept lists what was started from c's state folder and whose time is not up,
+// oldest first. It asks no runner.
+func (c *Client) Kept() ([]Kept, error) {
+	c, err := c.withDefaults()
+	if err != nil {
+		return nil, err
+	}
+	entries, err := os.ReadDir(c.Dirs.tickets())
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	all := []Kept{}
+	for _, e := range entries {
+		t, err := c.readTicket(strings.TrimSuffix(e.Name(), ".json"))
+		switch {
+		case errors.Is(err, ErrUnknownID):
+		case err != nil:
+			c.Warn(err.Error())
+		case time.Until(t.Expires) > 0:
+			all = append(all, t.Kept)
+		case time.Since(t.Expires) > DefaultTTL: // far beyond any quarrel between two clocks
+			_ = os.Remove(c.Dirs.ticket(t.ID))
+		}
+	}
+	slices.SortFunc(all, func(a, b Kept) int { return a.Created.Compare(b.Created) })
+	return all, nil
+}
+
+// Find describes one kept VM, so that the caller can give c the right Runner.
+func (c *Client) Find(id string) (Kept, error) {
+	c, err := c.withDefaults()
+	if err != nil {
+		return Kept{}, err
+	}
+	t, err := c.readTicket(id)
+	return t.Kept, err
+}
+
+// Remove ends a kept VM, and discards all that it holds.
+func (c *Client) Remove(ctx context.Context, id string) error {
+	c, err := c.withDefaults()
+	if err != nil {
+		return err
+	}
+	t, err := c.readTicket(id)
+	if err != nil {
+		return err
+	}
+	keeper, err := c.keeper()
+	if err != nil {
+		return err
+	}
+	if err := keeper.Remove(ctx, t.VM); err != nil && !errors.Is(err, host.ErrNotFound) {
+		return err
+	}
+	return os.Remove(c.Dirs.ticket(id))
+}
+
+func (c *Client) keeper() (host.Keeper, error) {
+	keeper, ok := c.Runner.(host.Keeper)
+	if !ok {
+		return nil, errors.New("a VM that outlives this process needs a Client whose Runner is a host.Keeper")
+	}
+	return keeper, nil
+}
+
+func (c *Client) readTicket(id string) (t ticket, err error) {
+	if raw, err := hex.DecodeString(id); err != nil || len(raw) != idBytes {
+		return t, fmt.Errorf("%.40q: %w", id, ErrUnknownID)
+	}
+	data, err := os.ReadFile(c.Dirs.ticket(id))
+	if errors.Is(err, fs.ErrNotExist) {
+		return t, fmt.Errorf("%q: %w", id, ErrUnknownID)
+	} else if err != nil {
+		return t, err
+	}
+	var head struct{ Version int }
+	if json.Unmarshal(data, &head) == nil && head.Version != ticketVersion {
+		return t, fmt.Errorf("%s has version %d, and this program reads version %d", c.Dirs.ticket(id), head.Version, ticketVersion)
+	}
+	if err := json.Unmarshal(data, &t); err != nil || t.ID != id || t.Policy == nil || t.Result == nil {
+		return t, fmt.Errorf("%s is damaged", c.Dirs.ticket(id))
+	}
+	return t, nil
+}
+
+// keep asks the runner to hold the VM, and writes down how to return to it.
+func (sb *sandbox) keep(ctx context.Context, r *Result) (id string, err error) {
+	keeper, err := sb.keeper()
+	if err != nil {
+		return "", err
+	}
+	raw := make([]byte, idBytes)
+	_, _ = rand.Read(raw) // documented never to fail
+	ttl, now := cmp.Or(sb.job.TTL, DefaultTTL+sb.job.Limits.Timeout), time.Now().UTC().Truncate(time.Second)
+	t := ticket{
+		Version: ticketVersion, Manifest: sb.encoded, Disclosure: sb.disclosure, OwnerSeed: manifest.Bytes32(sb.owner.Seed()),
+		Guest: sb.keys, Policy: sb.policy, Result: r,
+		Kept: Kept{
+			ID: hex.EncodeToString(raw), Platform: sb.job.Platform, Simulated: sb.job.Platform.Simulated(),
+			Command: sb.job.Command, Labels: sb.job.Labels, Created: now, Expires: now.Add(ttl), Runner: sb.RunnerName,
+		},
+	}
+	if t.VM, err = keeper.Keep(ctx, sb.vm, ttl); err != nil {
+		return "", err
+	}
+	data, err := json.Marshal(t)
+	if err == nil {
+		err = cache.WriteFile(sb.Dirs.ticket(t.ID), data, 0o600)
+	}
+	if err != nil {
+		return "", errors.Join(err, keeper.Remove(context.WithoutCancel(ctx), t.VM))
+	}
+	return t.ID, nil
+}
+
+// checkKeeping finds out before a launch that its VM could not be kept.
+func (c *Client) checkKeeping(job Job) error {
+	c, err := c.withDefaults()
+	if err != nil {
+		return err
+	}
+	if job.TTL < 0 || job.TTL > 0 && job.TTL <= job.Limits.Timeout {
+		return errors.New("--ttl must be longer than --timeout, and leave time to collect the results")
+	}
+	if _, err := c.keeper(); err != nil {
+		return err
+	}
+	return os.MkdirAll(c.Dirs.tickets(), 0o700)
+}
+
+// plan restores what describe had worked out. job says where results are to go.
+func (t *ticket) plan(c *Client, job Job) (*plan, error) {
+	m, err := manifest.Parse(t.Manifest)
+	if err != nil {
+		return nil, err
+	}
+	job.Platform, job.Policy, job.Recipients = t.Platform, t.Policy, m.Recipients
+	job.Limits.Timeout = time.Duration(m.Limits.TimeoutMS) * time.Millisecond
+	p := &plan{
+		Client: c, job: job, mode: wire.Resume, policy: t.Policy, pinned: &t.Guest,
+		manifest: m, encoded: t.Manifest, digest: manifest.Digest(t.Manifest), disclosure: t.Disclosure,
+		owner: ed25519.NewKeyFromSeed(t.OwnerSeed[:]),
+	}
+	return p, p.openCollateral()
+}

@@ -11,7 +11,6 @@ import (
 	"hash"
 
 	"github.com/cloister/cloister/attest"
-	"github.com/cloister/cloister/attest/sim"
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/launcher/host"
 	"github.com/cloister/cloister/policies"
@@ -83,11 +82,9 @@ func (peer *peer) verify(ctx context.Context, p *plan, r *Result) (*sandbox, err
 	if err != nil {
 		return nil, &RefusedError{NothingSent: true, Err: fmt.Errorf("refused: the guest's evidence is unreadable: %w", err)}
 	}
-	var simRoots []*x509.Certificate
-	if p.job.Platform.Simulated() {
-		if simRoots, err = sim.Roots(p.Dirs.Simulator()); err != nil {
-			return nil, err
-		}
+	simRoots, err := p.simulatorRoots(ctx)
+	if err != nil {
+		return nil, err
 	}
 	verifier := p.policy.Verifier(simRoots)
 	verifier.Source = p.source

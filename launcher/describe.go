@@ -85,7 +85,7 @@ func (c *Client) prepare(ctx context.Context, job Job) (*plan, error) {
 	if err := p.openBundle(ctx); err != nil {
 		return nil, err
 	}
-	return p, p.choosePolicy()
+	return p, p.settlePolicy(ctx)
 }
 
 // draft writes the part of the manifest that takes no time.

@@ -20,9 +20,10 @@ const Running Outcome = "running"
 //
 // The Result tells how far the run got, as Run's does.
 func (c *Client) Detach(ctx context.Context, job Job) (id string, r *Result, err error) {
-	job.Platform = c.choosePlatform(job.Platform)
-	r = newResult(job)
-	if id, err = c.detach(ctx, job, r); err == nil {
+	if r, err = c.place(ctx, &job); err == nil {
+		id, err = c.detach(ctx, job, r)
+	}
+	if err == nil {
 		r.Outcome = Running
 	}
 	r.finish(err)

@@ -127,12 +127,12 @@ func (sb *sandbox) relay(window <-chan struct{}, usage *Usage) (exit wire.Exit, 
 	// Only time spent waiting for the guest counts: a slow reader is not its fault.
 	limited, left := sb.job.Limits.Timeout > 0, sb.job.Limits.Timeout+timeoutGrace
 	for {
-		began := time.Now()
+		began, lost := time.Now(), sb.link.outage()
 		if limited {
 			_ = sb.link.SetReadDeadline(began.Add(left))
 		}
 		frame, err := sb.conn.Next()
-		if left -= time.Since(began); limited && left <= 0 {
+		if left -= time.Since(began) - (sb.link.outage() - lost); limited && left <= 0 {
 			return exit, errOverdue
 		}
 		if err != nil {

@@ -6,6 +6,8 @@ import (
 	"net"
 	"sync/atomic"
 	"time"
+
+	"github.com/cloister/cloister/launcher/host"
 )
 
 // patience is how long a guest may be silent while it owes an answer.
@@ -42,10 +44,19 @@ func (c *patientConn) extend() {
 	}
 }
 
+// outage is for how long, in all, a remote runner was out of reach. The deadlines
+// of its connections stand still meanwhile.
+func (c *patientConn) outage() time.Duration {
+	if remote, ok := c.Conn.(interface{ Outage() time.Duration }); ok {
+		return remote.Outage()
+	}
+	return 0
+}
+
 // classify also hides io.EOF: the agent never ends the connection first.
 func classify(err error) error {
-	if err == nil {
-		return nil
+	if err == nil || errors.Is(err, host.ErrRunnerGone) {
+		return err
 	}
 	if cause, ok := errors.AsType[net.Error](err); ok && cause.Timeout() {
 		return errGuestSilent

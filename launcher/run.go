@@ -57,9 +57,10 @@ func Run(ctx context.Context, job Job) (*Result, error) { return new(Client).Run
 // A failed check is a *RefusedError. The Result is never nil: after an error it
 // tells how far the run got.
 func (c *Client) Run(ctx context.Context, job Job) (*Result, error) {
-	job.Platform = c.choosePlatform(job.Platform)
-	r := newResult(job)
-	err := c.run(ctx, job, r)
+	r, err := c.place(ctx, &job)
+	if err == nil {
+		err = c.run(ctx, job, r)
+	}
 	r.finish(err)
 	return r, err
 }
@@ -71,6 +72,12 @@ func (c *Client) run(ctx context.Context, job Job, r *Result) (err error) {
 	}
 	defer func() { err = sb.close(ctx, err) }()
 	return sb.finish(ctx, r)
+}
+
+// place settles job's platform. Its Result is never nil.
+func (c *Client) place(ctx context.Context, job *Job) (_ *Result, err error) {
+	job.Platform, err = c.platformFor(ctx, job.Platform)
+	return newResult(*job), err
 }
 
 // open takes steps 1 to 5. The caller must close the sandbox.

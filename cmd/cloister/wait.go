@@ -69,7 +69,8 @@ func (f *hostFlags) clientFor(id string) (*launcher.Client, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	return client, f.reconnect(client, kept.Runner)
+	client.RunnerName = kept.Runner
+	return client, f.apply(client, true)
 }
 
 func knownIDs(client *launcher.Client) string {
@@ -140,7 +141,7 @@ func (f *waitFlags) run(cmd *cobra.Command, args []string) error {
 	}
 	switch {
 	case err != nil || f.keep:
-	case result.Uncollected:
+	case f.out == "":
 		say(fmt.Sprintf(`the VM is kept for the sake of /out: "cloister wait %s --out DIR" saves it, and --cancel discards it`, id))
 	default:
 		if err := client.Remove(ctx, id); err != nil {

@@ -36,19 +36,8 @@ func Main() {
 }
 
 func run() error {
-	link, err := openLink()
+	link, platform, err := start()
 	if err != nil {
-		return err
-	}
-	host := wire.NewConn(link)
-	platform, err := boot()
-	if err != nil {
-		// Nothing private is in the guest yet, so the host may hear why.
-		_ = host.Send(failure(err))
-		_, _ = host.Next() // until the host has read that and hangs up
-		return err
-	}
-	if err := host.Send(&wire.Ready{Version: wire.Version}); err != nil {
 		return err
 	}
 	mux, err := wire.Multiplex(link, false)
@@ -59,12 +48,36 @@ func run() error {
 	if err != nil {
 		return err
 	}
-	a.dialHost = mux.Open
+	a.platform, a.dialHost = platform.name, mux.Open
 	return a.serve(mux)
+}
+
+// start returns when this process may make keys that no other VM has.
+func start() (*os.File, platform, error) {
+	if len(os.Args) == 3 && os.Args[1] == restoredArg {
+		return resume(os.Args[2])
+	}
+	link, err := openLink()
+	if err != nil {
+		return nil, platform{}, err
+	}
+	host := wire.NewConn(link)
+	p, err := boot()
+	if err != nil {
+		// Nothing private is in the guest yet, so the host may hear why.
+		_ = host.Send(failure(err))
+		_, _ = host.Next() // until the host has read that and hangs up
+		return nil, p, err
+	}
+	if err = host.Send(&wire.Ready{Version: wire.Version}); err == nil && p.simulated() {
+		link, err = awaitStart(link)
+	}
+	return link, p, err
 }
 
 // An agent's keys are made after boot and never leave its memory.
 type agent struct {
+	platform   string
 	attester   attester
 	dialHost   func() (net.Conn, error)
 	tls        *tls.Config

@@ -30,11 +30,7 @@ func boot() (platform, error) {
 	if err := sys.Mount("proc", "/proc", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, ""); err != nil {
 		return platform{}, err
 	}
-	cmdline, err := os.ReadFile("/proc/cmdline")
-	if err != nil {
-		return platform{}, err
-	}
-	p, err := platformOf(string(cmdline))
+	p, err := measuredPlatform()
 	if err != nil {
 		return platform{}, err
 	}

@@ -37,6 +37,16 @@ var platforms = map[string]platform{
 	"sim-tdx": {digestAt: 48 + 184},
 }
 
+func (p platform) simulated() bool { return p.openRoot == nil }
+
+func measuredPlatform() (platform, error) {
+	cmdline, err := os.ReadFile("/proc/cmdline")
+	if err != nil {
+		return platform{}, err
+	}
+	return platformOf(string(cmdline))
+}
+
 // platformOf reads the platform from the measured command line. Were it guessed
 // from devices, a host could put a real TEE into simulation.
 func platformOf(cmdline string) (platform, error) {
@@ -60,7 +70,7 @@ func platformOf(cmdline string) (platform, error) {
 // open learns from the root of trust which manifest this VM is for. A guest that
 // lacks the root which its command line names stops here.
 func (p *platform) open() error {
-	if p.openRoot == nil {
+	if p.simulated() {
 		return nil
 	}
 	err := loadModules(p.name)
@@ -111,7 +121,7 @@ type attester func(reportData [64]byte) (evidence []byte, digest manifest.Bytes3
 
 func (p platform) attester(dialHost func() (net.Conn, error)) attester {
 	return func(reportData [64]byte) (evidence []byte, digest manifest.Bytes32, err error) {
-		if p.openRoot != nil {
+		if !p.simulated() {
 			evidence, err = p.root.Attest(reportData)
 		} else {
 			evidence, err = askSimulator(dialHost, reportData)
@@ -121,7 +131,7 @@ func (p platform) attester(dialHost func() (net.Conn, error)) attester {
 			return nil, digest, fmt.Errorf("get evidence: %w", err)
 		case len(evidence) < p.digestAt+len(digest) || len(evidence) > wire.MaxEvidence:
 			return nil, digest, fmt.Errorf("get evidence: got %d bytes", len(evidence))
-		case p.openRoot != nil:
+		case !p.simulated():
 			return evidence, p.root.Manifest, nil
 		}
 		return evidence, manifest.Bytes32(evidence[p.digestAt:]), nil

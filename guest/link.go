@@ -14,7 +14,7 @@ import (
 	"github.com/cloister/cloister/guest/internal/sys"
 )
 
-const serialPort = "/dev/vport*p1"
+const serialPort, vsockName = "/dev/vport*p1", "vsock"
 
 // Virtio's device types, as sysfs shows them.
 const (
@@ -97,7 +97,7 @@ func dialVsock() (*os.File, error) {
 	if err != nil {
 		return nil, fmt.Errorf("connect to the host: %w", err)
 	}
-	return os.NewFile(uintptr(fd), "vsock"), nil
+	return os.NewFile(uintptr(fd), vsockName), nil
 }
 
 func localCID() (uint32, error) {

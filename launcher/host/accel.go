@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"strings"
 	"time"
 
 	"github.com/cloister/cloister/launcher/host/internal/vmm"
@@ -101,7 +102,7 @@ func hostIdentity() string {
 	if f, err := os.Open("/proc/cpuinfo"); err == nil {
 		first, _ := io.ReadAll(io.LimitReader(f, 4096))
 		_ = f.Close()
-		identity += string(regexp.MustCompile(`(?m)^flags.*`).Find(first))
+		identity += strings.Join(regexp.MustCompile(`(?m)^(model name|flags).*`).FindAllString(string(first), 2), "")
 	}
 	path, _ := vmm.FindQEMU()
 	if info, err := os.Stat(path); err == nil {

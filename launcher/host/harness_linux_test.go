@@ -155,7 +155,7 @@ func (s subject) wantItsKind(processes []int) {
 func (s subject) files() (names []string) {
 	entries, _ := os.ReadDir(s.local.CacheDir)
 	for _, entry := range entries {
-		if entry.IsDir() { // the one file is the memory of KVM
+		if entry.IsDir() && entry.Name() != "snapshots" { // the one file is the memory of KVM
 			names = append(names, entry.Name())
 		}
 	}

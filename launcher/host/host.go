@@ -24,6 +24,8 @@ type Spec struct {
 	Scratch int64
 	// Egress lists where the guest may connect.
 	Egress []manifest.Egress
+	// Cold asks for a boot, where a simulated VM would be restored from a snapshot.
+	Cold bool
 	// Fault, if set, spoils the simulated evidence.
 	Fault Fault
 }

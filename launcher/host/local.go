@@ -3,6 +3,8 @@ package host
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"net"
@@ -10,6 +12,8 @@ import (
 
 	"github.com/hashicorp/yamux"
 
+	"github.com/cloister/cloister/attest/measure"
+	"github.com/cloister/cloister/attest/sim"
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/launcher/host/firecracker"
 	"github.com/cloister/cloister/launcher/host/internal/doctor"
@@ -32,7 +36,7 @@ type Local struct {
 	Cold bool
 	// Gateway says how guests' connections are made.
 	Gateway Gateway
-	// CacheDir remembers whether KVM works, and holds the files of VMs.
+	// CacheDir remembers whether KVM works, and holds snapshots and the files of VMs.
 	CacheDir string
 	// SimulatorDir holds the roots of simulated evidence and of TPMs.
 	SimulatorDir string
@@ -87,12 +91,13 @@ func (l *Local) Launch(ctx context.Context, spec Spec) (VM, error) {
 	if !spec.Platform.Simulated() {
 		return l.launchMeasured(ctx, spec)
 	}
-	simulator := startSimulator(l.SimulatorDir, spec)
+	authority := background(func() (*sim.Authority, error) { return sim.Open(l.SimulatorDir) })
 	vm, err := l.bootFastest(ctx, spec)
 	if err != nil {
 		return nil, err
 	}
-	if err := simulator.ready(); err != nil {
+	simulator, err := newSimulator(spec, authority, vm.measure)
+	if err != nil {
 		vm.Destroy()
 		return nil, err
 	}
@@ -104,7 +109,20 @@ func (l *Local) bootFastest(ctx context.Context, spec Spec) (*localVM, error) {
 	start := func(ctx context.Context, accel string, vsock bool) (*localVM, error) {
 		c := l.config(spec)
 		c.Accel, c.Vsock = accel, vsock
-		return boot(ctx, l.vmm(), c)
+		if !spec.Platform.Simulated() {
+			return boot(ctx, l.vmm(), c)
+		}
+		if !l.Cold && !spec.Cold && l.vmm() == vmm.QEMU {
+			if vm, err := l.restore(ctx, c); !errors.Is(err, errNoSnapshot) {
+				return vm, err
+			}
+		}
+		measured := startMeasuring(c)
+		vm, err := boot(ctx, l.vmm(), c)
+		if err == nil {
+			vm.measure = measured
+		}
+		return vm, err
 	}
 	if l.VMM == vmm.Firecracker {
 		return start(ctx, vmm.KVM, false)
@@ -117,49 +135,81 @@ type localVM struct {
 	machine    vmm.Machine
 	mux        *yamux.Session
 	vmm, accel string
+	restored   bool
+	// measure tells what a simulated guest booted.
+	measure func() (measure.Measurement, error)
 }
 
+// boot starts a VM, cold or as a copy, and returns when its agent can be dialled.
 func boot(ctx context.Context, monitor string, c vmm.Config) (*localVM, error) {
+	machine, link, err := awaitAgent(ctx, monitor, c)
+	if err != nil {
+		return nil, err
+	}
+	mux, err := wire.Multiplex(link, true)
+	if err != nil {
+		machine.Kill()
+		return nil, err
+	}
+	return &localVM{machine: machine, mux: mux, vmm: monitor, accel: c.Accel, restored: c.From != nil}, nil
+}
+
+// A startError is a failure from before the guest ran.
+type startError struct{ error }
+
+func (e startError) Unwrap() error { return e.error }
+
+func awaitAgent(ctx context.Context, monitor string, c vmm.Config) (vmm.Machine, net.Conn, error) {
 	if ctx.Err() != nil {
-		return nil, context.Cause(ctx)
+		return nil, nil, context.Cause(ctx)
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, bootLimit, fmt.Errorf("the guest did not boot under %s with %s within %v", monitor, c.Accel, bootLimit))
 	defer cancel()
 	machine, err := monitors[monitor].Start(ctx, c)
 	if err != nil {
-		return nil, err
+		return nil, nil, startError{err}
 	}
 	stop := context.AfterFunc(ctx, machine.Kill)
-	mux, err := openLink(machine)
+	link, err := openLink(machine, c)
 	if !stop() {
 		err = context.Cause(ctx)
 	}
 	if err != nil {
 		machine.Kill()
-		return nil, err
+		return nil, nil, err
 	}
-	return &localVM{machine: machine, mux: mux, vmm: monitor, accel: c.Accel}, nil
+	return machine, link, nil
 }
 
-func openLink(machine vmm.Machine) (*yamux.Session, error) {
+func openLink(machine vmm.Machine, c vmm.Config) (net.Conn, error) {
 	var ready wire.Ready
 	link, err := machine.Link()
+	// A copy said that it was ready before it was saved, and will say so again.
+	if err == nil && c.From != nil {
+		err = sendStart(link, true)
+	}
 	if err == nil {
 		err = wire.NewConn(link).Receive(&ready)
+	}
+	if err == nil && c.Platform.Simulated() && c.From == nil && !c.Template {
+		err = sendStart(link, false)
 	}
 	if failure, ok := errors.AsType[*wire.Failure](err); ok {
 		return nil, fmt.Errorf("the guest's agent could not start: %.500s", failure.Message)
 	}
 	if err != nil {
-		if err := machine.Failure(); err != nil {
-			return nil, err
-		}
-		return nil, ErrDiedBooting
+		return nil, cmp.Or(machine.Failure(), ErrDiedBooting)
 	}
 	if ready.Version != wire.Version {
 		return nil, fmt.Errorf("the guest's agent speaks version %d and this program version %d: install both from one release", ready.Version, wire.Version)
 	}
-	return wire.Multiplex(link, true)
+	return link, nil
+}
+
+func sendStart(link net.Conn, restored bool) error {
+	start := wire.Start{Restored: restored, UnixNano: time.Now().UnixNano()}
+	_, _ = rand.Read(start.Seed[:])
+	return binary.Write(link, binary.BigEndian, start)
 }
 
 // ErrDiedBooting means that the VMM worked, and the guest stopped before its
@@ -171,6 +221,11 @@ func (v *localVM) Dial() (net.Conn, error) { return v.mux.Open() }
 func (v *localVM) VMM() string { return v.vmm }
 
 func (v *localVM) Accel() string { return v.accel }
+
+func (v *localVM) Restored() bool { return v.restored }
+
+// Done is closed when the guest has stopped.
+func (v *localVM) Done() <-chan struct{} { return v.mux.CloseChan() }
 
 func (v *localVM) Destroy() {
 	v.machine.Kill()

@@ -88,7 +88,7 @@ func TestChoiceOfAccelerator(t *testing.T) {
 					started = append(started, accel+map[bool]string{true: "+vsock"}[vsock])
 				}
 				mu.Unlock()
-				return boot(ctx, vmm.QEMU, vmm.Config{Accel: accel})
+				return boot(ctx, vmm.QEMU, vmm.Config{Accel: accel, RootDisk: os.DevNull})
 			}
 			if test.race {
 				choice.headStart = time.Millisecond
@@ -123,7 +123,7 @@ func TestAnInterruptedProbeTeachesNothing(t *testing.T) {
 	ctx, cancel := context.WithTimeoutCause(t.Context(), 50*time.Millisecond, errors.New("interrupted"))
 	defer cancel()
 	l := &Local{CacheDir: t.TempDir()}
-	_, err := l.bootFastest(ctx, Spec{})
+	_, err := l.bootFastest(ctx, Spec{RootDisk: os.DevNull})
 	wantError(t, err, "interrupted")
 	if seen := newAccelMemo(l.CacheDir).recall(); seen != "" || running() > 0 {
 		t.Errorf("remembered %q, and %d of QEMU still run", seen, running())
@@ -153,7 +153,7 @@ func TestABootThatFails(t *testing.T) {
 		`printf '\001\0\0\0\020{"message":"no"}' >&3; exec sleep 600`: "agent could not start: no",
 	} {
 		running := fakeQEMU(t, "", script)
-		_, err := (&Local{Accel: vmm.TCG}).bootFastest(t.Context(), Spec{})
+		_, err := (&Local{Accel: vmm.TCG}).bootFastest(t.Context(), Spec{RootDisk: os.DevNull})
 		if wantError(t, err, want); len(fmt.Sprint(err)) > 4096 || running() > 0 {
 			t.Errorf("%s: an error of %d bytes, and %d of QEMU still run", script, len(fmt.Sprint(err)), running())
 		}

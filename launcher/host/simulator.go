@@ -11,6 +11,7 @@ import (
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/measure"
 	"github.com/cloister/cloister/attest/sim"
+	"github.com/cloister/cloister/launcher/host/internal/vmm"
 )
 
 // A Fault makes the simulator give the evidence that a bad host or guest would,
@@ -45,38 +46,42 @@ var simulated = map[attest.Platform]struct {
 
 // A simulator plays the secure processor of one VM.
 type simulator struct {
-	// ready waits until the boot files are measured and the keys are loaded.
-	ready     func() error
 	authority *sim.Authority
 	guest     sim.Guest
 	fault     Fault
 }
 
-// startSimulator measures the very files that the VMM is given, while it boots them.
-func startSimulator(dir string, spec Spec) *simulator {
-	s := &simulator{fault: spec.Fault}
-	s.ready = sync.OnceValue(func() error {
-		m, err := simulated[spec.Platform].measure(measure.Boot{
-			Firmware: spec.Firmware, Kernel: spec.Kernel, Initrd: spec.Initrd, Cmdline: spec.Cmdline, CPUs: spec.CPUs,
-		})
-		if err != nil {
-			return fmt.Errorf("measure the boot files: %w", err)
-		}
-		switch spec.Fault {
-		case FaultMeasurement:
-			_, _ = rand.Read(m.Digest)
-		case FaultManifest:
-			_, _ = rand.Read(spec.Manifest[:])
-		}
-		s.guest = sim.Guest{
-			Platform: spec.Platform, Measurement: m.Digest, RTMRs: m.RTMRs, HostData: spec.Manifest[:],
-			Debug: spec.Fault == FaultDebug, OldTCB: spec.Fault == FaultOldTCB,
-		}
-		s.authority, err = sim.Open(dir)
-		return err
+// background starts f, and returns a function that waits for its result.
+func background[T any](f func() (T, error)) func() (T, error) {
+	result := sync.OnceValues(f)
+	go func() { _, _ = result() }()
+	return result
+}
+
+// startMeasuring measures the very files that the VMM is given, while it boots them.
+func startMeasuring(c vmm.Config) func() (measure.Measurement, error) {
+	return background(func() (measure.Measurement, error) {
+		return simulated[c.Platform].measure(measure.Boot{Firmware: c.Firmware, Kernel: c.Kernel, Initrd: c.Initrd, Cmdline: c.Cmdline, CPUs: c.CPUs})
 	})
-	go func() { _ = s.ready() }()
-	return s
+}
+
+func newSimulator(spec Spec, authority func() (*sim.Authority, error), measured func() (measure.Measurement, error)) (*simulator, error) {
+	m, err := measured()
+	if err != nil {
+		return nil, fmt.Errorf("measure the boot files: %w", err)
+	}
+	switch spec.Fault {
+	case FaultMeasurement:
+		_, _ = rand.Read(m.Digest)
+	case FaultManifest:
+		_, _ = rand.Read(spec.Manifest[:])
+	}
+	s := &simulator{fault: spec.Fault, guest: sim.Guest{
+		Platform: spec.Platform, Measurement: m.Digest, RTMRs: m.RTMRs, HostData: spec.Manifest[:],
+		Debug: spec.Fault == FaultDebug, OldTCB: spec.Fault == FaultOldTCB,
+	}}
+	s.authority, err = authority()
+	return s, err
 }
 
 func (s *simulator) answer(conn net.Conn) error {

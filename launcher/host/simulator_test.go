@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/sim"
 	"github.com/cloister/cloister/guest/wire"
 )
 
@@ -19,8 +20,11 @@ func TestTheSimulatorAnswersOnlyWhatItShould(t *testing.T) {
 		t.Fatal(err)
 	}
 	spec := Spec{Platform: attest.SimSNP, Manifest: [32]byte{7}, CPUs: 1, Firmware: file, Kernel: file, Initrd: file}
-	s := startSimulator(t.TempDir(), spec)
-	if err := s.ready(); err != nil {
+	start := func() (*simulator, error) {
+		return newSimulator(spec, func() (*sim.Authority, error) { return sim.Open(t.TempDir()) }, startMeasuring(new(Local).config(spec)))
+	}
+	s, err := start()
+	if err != nil {
 		t.Fatal(err)
 	}
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
@@ -58,7 +62,7 @@ func TestTheSimulatorAnswersOnlyWhatItShould(t *testing.T) {
 	}
 
 	spec.Kernel += ".absent"
-	if err := startSimulator(t.TempDir(), spec).ready(); err == nil || !strings.Contains(err.Error(), "measure the boot files: kernel") {
+	if _, err := start(); err == nil || !strings.Contains(err.Error(), "measure the boot files: kernel") {
 		t.Errorf("without a kernel: %v", err)
 	}
 }

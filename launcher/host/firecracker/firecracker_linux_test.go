@@ -135,7 +135,7 @@ func TestAProcessThatDoesNotServe(t *testing.T) {
 }
 
 func TestAnswersOfTheAPI(t *testing.T) {
-	process, err := vmm.Spawn("sleep", exec.Command("sleep", "600"))
+	process, err := vmm.Spawn("sleep", exec.Command("sleep", "600"), nil)
 	check(t, err)
 	defer process.Kill()
 	const cmdline = "z=1 a=2 a=3 -- last"

@@ -2,6 +2,7 @@ package firecracker
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"os/exec"
@@ -58,7 +59,7 @@ func (VMM) Start(ctx context.Context, c vmm.Config) (_ vmm.Machine, err error) {
 	// Only we and Firecracker can enter the folder, so whoever calls is the guest.
 	// By then Firecracker has every file open, and the folder can go.
 	m := &machine{call: vmm.Expect(listener, func(net.Conn) bool { return true }, dir.remove)}
-	if m.Process, err = vmm.Spawn("Firecracker", cmd); err != nil {
+	if m.Process, err = vmm.Spawn("Firecracker", cmd, nil); err != nil {
 		if m.call.Close(); jailer != "" {
 			err = fmt.Errorf("%w: the jailer needs namespaces, and CLOISTER_JAILER=off does without it", err)
 		}
@@ -77,6 +78,8 @@ type machine struct {
 }
 
 func (m *machine) Link() (net.Conn, error) { return m.call.Wait(m.Done()) }
+
+func (m *machine) Save(context.Context) (*vmm.Saved, error) { return nil, errors.ErrUnsupported }
 
 func (m *machine) Kill() {
 	m.Process.Kill()

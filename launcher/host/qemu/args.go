@@ -12,8 +12,8 @@ import (
 // level of page tables, and copying by "rep movsb".
 const emulatedCPU = "max,la57=off,erms=off,fsrm=off"
 
-// args gives the guest a disk, to which the link is added. There is no NIC,
-// display, console or monitor, and QEMU creates no file.
+// args gives the guest its disks, to which the link is added. There is no NIC,
+// display or console, and QEMU creates no file.
 func args(c vmm.Config) []string { return platformOf(c).args(c) }
 
 func (p platform) args(c vmm.Config) []string {
@@ -31,15 +31,33 @@ func (p platform) args(c vmm.Config) []string {
 	if p.guest != "" {
 		objects, p.machine = append(objects, "-object", p.guest), p.machine+",confidential-guest-support=guest"
 	}
-	return append(objects,
+	args := append(objects,
 		"-nodefaults", "-no-user-config", "-display", "none", "-no-reboot",
 		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny",
 		"-accel", c.Accel, "-cpu", p.cpu, "-smp", strconv.Itoa(c.CPUs), "-m", size,
 		"-machine", "q35,sata=off,smbus=off,usb=off,i8042=off,vmport=off,smm=off,dump-guest-core=off,mem-merge=off"+p.machine,
-		"-bios", c.Firmware, "-kernel", c.Kernel, "-initrd", c.Initrd, "-append", c.Cmdline,
-		"-blockdev", "driver=file,node-name=root,read-only=on,locking=off,filename="+escape(c.RootDisk),
-		"-device", "virtio-blk-pci,drive=root"+virtioOptions(c),
+		"-bios", c.Firmware,
 	)
+	// A copy has booted already, and QEMU would read these for nothing.
+	if c.From == nil {
+		args = append(args, "-kernel", c.Kernel, "-initrd", c.Initrd, "-append", c.Cmdline)
+	}
+	return append(args, disks(c)...)
+}
+
+func disks(c vmm.Config) []string {
+	root, scratch := "driver=file,locking=off,filename="+escape(c.RootDisk), "driver=file,locking=off,filename="+diskName(scratchSet)
+	if c.Template {
+		root = fmt.Sprintf("driver=null-co,read-zeroes=on,size=%d", vmm.TemplateDisk)
+		scratch = root
+	}
+	args := []string{"-blockdev", "node-name=root,read-only=on," + root, "-device", "virtio-blk-pci,drive=root" + virtioOptions(c)}
+	if c.Scratch == 0 {
+		return args
+	}
+	return append(args, "-blockdev", "node-name=scratch,cache.no-flush=on,discard=unmap,"+scratch,
+		// By default a full disk on the host would pause the guest for ever.
+		"-device", "virtio-blk-pci,drive=scratch,werror=report"+virtioOptions(c))
 }
 
 // escape doubles each comma, which is then not the start of another option.

@@ -38,6 +38,12 @@ func platformOf(c vmm.Config) platform {
 	case attest.TDX:
 		return platform{cpu: "host", machine: ",kernel-irqchip=split,hpet=off", memory: "memory-backend-ram", guest: tdxGuest(c)}
 	}
+	switch {
+	case c.Template:
+		return platform{cpu: "host", memory: "memory-backend-file,mem-path=/proc/self/fd/0,share=on"}
+	case c.From != nil:
+		return platform{cpu: "host", memory: "memory-backend-file,mem-path=/proc/self/fd/0,share=off"}
+	}
 	return platform{cpu: "host"}
 }
 

@@ -74,7 +74,7 @@ func (l *lab) start(c vmm.Config, arguments []string) <-chan string {
 	l.check(err)
 	cmd := exec.Command(l.qemu, append(arguments, link.args(virtioOptions(c))...)...)
 	cmd.ExtraFiles = []*os.File{link.file}
-	process, err := vmm.Spawn("QEMU", cmd)
+	process, err := vmm.Spawn("QEMU", cmd, nil)
 	l.check(errors.Join(err, link.file.Close()))
 	l.t.Cleanup(func() { process.Kill(); link.close() })
 	conn, err := link.connect(process.Done())

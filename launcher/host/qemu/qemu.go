@@ -2,14 +2,16 @@
 package qemu
 
 import (
+	"cmp"
 	"context"
+	"encoding/json"
 	"fmt"
 	"net"
 	"os"
 	"os/exec"
 
+	"github.com/cloister/cloister/launcher/host/internal/swtpm"
 	"github.com/cloister/cloister/launcher/host/internal/vmm"
-	"github.com/cloister/cloister/launcher/internal/cache"
 )
 
 // A VMM is QEMU, as a host.Local drives it.
@@ -25,63 +27,89 @@ func (VMM) Check(c vmm.Config) error {
 }
 
 // Start starts QEMU.
-func (VMM) Start(ctx context.Context, c vmm.Config) (vmm.Machine, error) {
+func (VMM) Start(ctx context.Context, c vmm.Config) (_ vmm.Machine, err error) {
 	path, err := vmm.FindQEMU()
 	if err != nil {
 		return nil, err
 	}
-	link, err := newLink(c)
-	if err != nil {
+	m := new(machine)
+	if m.link, err = newLink(c); err != nil {
 		return nil, err
 	}
-	defer func() { _ = link.file.Close() }()
-	cmd := exec.Command(path, append(args(c), link.args(virtioOptions(c))...)...)
-	cmd.ExtraFiles = []*os.File{link.file}
-	if c.Scratch > 0 {
-		disk, err := blankDisk(c.TempDir, c.Scratch)
+	defer func() {
 		if err != nil {
-			link.close()
-			return nil, fmt.Errorf("make the scratch disk: %w", err)
+			m.Kill()
 		}
-		defer disk.Discard()
-		cmd.Args = append(cmd.Args, "-add-fd", "fd=4,set=4",
-			"-blockdev", "driver=file,node-name=scratch,locking=off,cache.no-flush=on,discard=unmap,filename=/dev/fdset/4",
-			// By default a full disk would pause the guest for ever.
-			"-device", "virtio-blk-pci,drive=scratch,werror=report"+virtioOptions(c))
-		cmd.ExtraFiles = append(cmd.ExtraFiles, disk.File)
-	}
-	process, err := spawn(ctx, cmd, c)
-	if err != nil {
-		link.close()
+	}()
+	cmd := &command{Cmd: exec.Command(path)}
+	defer cmd.closeFiles()
+	cmd.pass(m.link.file)
+	if c, err = cmd.passFiles(c); err != nil {
 		return nil, err
 	}
-	return &machine{child: process, link: link}, nil
+	if c.Template || c.From != nil {
+		if err := m.addSnapshots(cmd, c); err != nil {
+			return nil, err
+		}
+	}
+	cmd.add(args(c)...)
+	cmd.add(m.link.args(virtioOptions(c))...)
+	if m.tpm, err = addTPM(ctx, cmd, c); err != nil {
+		return nil, err
+	}
+	if m.Process, err = vmm.Spawn("QEMU", cmd.Cmd, &cmd.cell); err != nil {
+		return nil, err
+	}
+	// While we hold QEMU's ends of the sockets, its exit would go unnoticed.
+	if cmd.closeFiles(); c.From != nil {
+		if err := m.load(ctx, c.From.State); err != nil {
+			return nil, cmp.Or(context.Cause(ctx), m.Failure(), err)
+		}
+	}
+	return m, nil
 }
 
-// blankDisk makes a sparse file that has no name, and so goes with its last user.
-func blankDisk(dir string, size int64) (*cache.File, error) {
-	if err := os.MkdirAll(dir, 0o755); err != nil {
-		return nil, err
+// addSnapshots gives QEMU a monitor, and the guest's memory as its standard input.
+func (m *machine) addSnapshots(cmd *command, c vmm.Config) (err error) {
+	if c.From != nil {
+		cmd.Stdin = c.From.Memory
+		cmd.add("-incoming", "defer")
+	} else if m.memory, err = vmm.MemoryFile("guest", c.Memory); err == nil {
+		cmd.Stdin = m.memory
+	} else {
+		return err
 	}
-	disk, err := cache.Create(dir, 0o600)
+	cmd.cell.MemoryOnStdin = true
+	conn, theirs, err := vmm.SocketPair()
 	if err != nil {
-		return nil, err
+		return err
 	}
-	if err := disk.Truncate(size); err != nil {
-		disk.Discard()
-		return nil, err
-	}
-	return disk, nil
+	m.monitor = &monitor{conn: conn, decoder: json.NewDecoder(conn)}
+	cmd.add("-chardev", fmt.Sprintf("socket,id=monitor,fd=%d", cmd.pass(theirs)), "-mon", "chardev=monitor,mode=control")
+	return nil
 }
 
+// A machine is QEMU, with its TPM if the platform has one.
 type machine struct {
-	*child
+	*vmm.Process
+	tpm  *swtpm.TPM
 	link *link
+	// Only templates and copies have a monitor, and only templates a memory.
+	monitor *monitor
+	memory  *os.File
 }
 
 func (m *machine) Link() (net.Conn, error) { return m.link.connect(m.Done()) }
 
 func (m *machine) Kill() {
-	m.child.Kill()
+	if m.Process != nil {
+		m.Process.Kill()
+	}
+	if m.tpm != nil {
+		m.tpm.Kill()
+	}
+	if m.monitor != nil {
+		_, _ = m.monitor.conn.Close(), m.memory.Close()
+	}
 	m.link.close()
 }

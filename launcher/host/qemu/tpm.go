@@ -11,35 +11,11 @@ import (
 	"github.com/cloister/cloister/launcher/host/internal/vmm"
 )
 
-// A child is QEMU, with its TPM if the platform has one.
-type child struct {
-	*vmm.Process
-	tpm *swtpm.TPM
-}
-
-func spawn(ctx context.Context, cmd *exec.Cmd, c vmm.Config) (_ *child, err error) {
-	ch := new(child)
-	if c.Platform == attest.TPM {
-		if ch.tpm, err = addTPM(ctx, cmd, c); err != nil {
-			return nil, err
-		}
-		defer func() { _ = ch.tpm.Socket.Close() }()
+// addTPM starts a TPM and attaches it to cmd, if the platform has one.
+func addTPM(ctx context.Context, cmd *command, c vmm.Config) (*swtpm.TPM, error) {
+	if c.Platform != attest.TPM {
+		return nil, nil
 	}
-	if ch.Process, err = vmm.Spawn("QEMU", cmd); err != nil && ch.tpm != nil {
-		ch.tpm.Kill()
-	}
-	return ch, err
-}
-
-// Kill returns when both are gone.
-func (ch *child) Kill() {
-	if ch.Process.Kill(); ch.tpm != nil {
-		ch.tpm.Kill()
-	}
-}
-
-// addTPM starts a TPM and attaches it to cmd.
-func addTPM(ctx context.Context, cmd *exec.Cmd, c vmm.Config) (*swtpm.TPM, error) {
 	maker, err := sim.OpenTPMMaker(c.TPMMakerDir)
 	if err != nil {
 		return nil, err
@@ -52,10 +28,9 @@ func addTPM(ctx context.Context, cmd *exec.Cmd, c vmm.Config) (*swtpm.TPM, error
 	if err != nil {
 		return nil, err
 	}
-	cmd.Args = append(append(cmd.Args, kernel...),
-		"-chardev", fmt.Sprintf("socket,id=swtpm,fd=%d", 3+len(cmd.ExtraFiles)),
+	cmd.add(kernel...)
+	cmd.add("-chardev", fmt.Sprintf("socket,id=swtpm,fd=%d", cmd.pass(tpm.Socket)),
 		"-tpmdev", "emulator,id=tpm,chardev=swtpm", "-device", "tpm-crb,tpmdev=tpm")
-	cmd.ExtraFiles = append(cmd.ExtraFiles, tpm.Socket)
 	return tpm, nil
 }
 

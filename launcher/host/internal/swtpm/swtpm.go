@@ -68,7 +68,7 @@ func spawn(state *os.File, channel ...string) (*TPM, error) {
 	defer func() { _ = theirs.Close() }()
 	cmd := exec.Command(path, append([]string{"socket", "--tpm2", "--tpmstate", "backend-uri=file:///proc/self/fd/4"}, channel...)...)
 	cmd.ExtraFiles = []*os.File{theirs, state}
-	process, err := vmm.Spawn("swtpm", cmd)
+	process, err := vmm.Spawn("swtpm", cmd, nil)
 	if err != nil {
 		_ = ours.Close()
 		return nil, err

@@ -55,6 +55,35 @@ func SocketPair() (net.Conn, *os.File, error) {
 	return conn, theirs, nil
 }
 
+// SendFile writes text to an end of a SocketPair, and f with it.
+func SendFile(conn net.Conn, f *os.File, text string) error {
+	_, _, err := conn.(*net.UnixConn).WriteMsgUnix([]byte(text), unix.UnixRights(int(f.Fd())), nil)
+	return err
+}
+
+// MemoryFile makes a blank file that is on no disk.
+func MemoryFile(name string, size int64) (*os.File, error) {
+	fd, err := unix.MemfdCreate(name, unix.MFD_CLOEXEC)
+	if err != nil {
+		return nil, os.NewSyscallError("memfd_create", err)
+	}
+	f := os.NewFile(uintptr(fd), name)
+	if err := f.Truncate(size); err != nil {
+		_ = f.Close()
+		return nil, err
+	}
+	return f, nil
+}
+
+// Dup returns a second handle on f, which is closed apart from it.
+func Dup(f *os.File) (*os.File, error) {
+	fd, err := unix.FcntlInt(f.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return nil, os.NewSyscallError("dup", err)
+	}
+	return os.NewFile(uintptr(fd), f.Name()), nil
+}
+
 // bindToParent also gives a child its own session, so that Ctrl-C reaches the
 // workload by way of its owner and does not end the VM under it.
 func bindToParent(cmd *exec.Cmd) {

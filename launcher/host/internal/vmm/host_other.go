@@ -23,4 +23,13 @@ func MayOpen(string) error { return errNotLinux }
 // SocketPair always fails.
 func SocketPair() (net.Conn, *os.File, error) { return nil, nil, errNotLinux }
 
+// SendFile always fails.
+func SendFile(net.Conn, *os.File, string) error { return errNotLinux }
+
+// MemoryFile always fails.
+func MemoryFile(string, int64) (*os.File, error) { return nil, errNotLinux }
+
+// Dup always fails.
+func Dup(*os.File) (*os.File, error) { return nil, errNotLinux }
+
 func bindToParent(*exec.Cmd) {}

@@ -8,6 +8,8 @@ import (
 	"runtime"
 	"strings"
 	"time"
+
+	"github.com/cloister/cloister/launcher/host/internal/jail"
 )
 
 // A Process is a child that cannot outlive this process, however that ends.
@@ -19,8 +21,9 @@ type Process struct {
 }
 
 // Spawn starts cmd, which messages call name. It sets cmd's environment and
-// standard error, and its standard output unless it has one.
-func Spawn(name string, cmd *exec.Cmd) (*Process, error) {
+// standard error, and its standard output unless it has one. A nil cell leaves it
+// unconfined.
+func Spawn(name string, cmd *exec.Cmd, cell *jail.Cell) (*Process, error) {
 	p := &Process{name: name, cmd: cmd, done: make(chan struct{})}
 	// The owner's environment may hold secrets, and a guest may break into its VMM.
 	cmd.Env = []string{"PATH=" + os.Getenv("PATH")}
@@ -34,7 +37,13 @@ func Spawn(name string, cmd *exec.Cmd) (*Process, error) {
 	go func() {
 		// The parent-death signal is sent when the thread that forked ends.
 		runtime.LockOSThread()
-		err := cmd.Start()
+		var err error
+		if cell != nil {
+			err = cell.Enter()
+		}
+		if err == nil {
+			err = cmd.Start()
+		}
 		started <- err
 		if err == nil {
 			_ = cmd.Wait()

@@ -49,6 +49,27 @@ type Config struct {
 	Scratch int64
 	// TempDir is a folder in which a VMM that needs files may make its own.
 	TempDir string
+	// Template boots the VM only to be saved. It has no RootDisk, but a blank one of
+	// TemplateDisk bytes.
+	Template bool
+	// From, if set, is restored in place of a boot. The caller may close its file
+	// once Start has returned.
+	From *Saved
+}
+
+// TemplateDisk is larger than the disks that a template's copies will have. Linux
+// remembers the size, and the guest reads only as far as its manifest says.
+const TemplateDisk = 1 << 40
+
+// MaxState bounds a Saved's State.
+const MaxState = 16 << 20
+
+// Saved is a guest that has been stopped.
+type Saved struct {
+	// Memory starts with the guest's memory. No copy writes to it.
+	Memory *os.File
+	// State is that of the processors and devices, in the VMM's own format.
+	State []byte
 }
 
 // A VMM starts machines.
@@ -65,6 +86,8 @@ type Machine interface {
 	// Link returns the byte stream to the agent, and is called once. It may wait
 	// for the guest. Kill ends the wait, and the stream.
 	Link() (net.Conn, error)
+	// Save stops a Template for good. The caller closes the result's file.
+	Save(ctx context.Context) (*Saved, error)
 	// Failure explains a broken link. It returns nil if the VMM itself did not fail.
 	Failure() error
 	// Kill returns when the machine and its files are gone. It may be called more

@@ -1,0 +1,76 @@
+package qemu
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+
+	"github.com/cloister/cloister/launcher/host/internal/jail"
+	"github.com/cloister/cloister/launcher/host/internal/vmm"
+	"github.com/cloister/cloister/launcher/internal/cache"
+)
+
+// A command is QEMU before it starts.
+type command struct {
+	*exec.Cmd
+	cell jail.Cell
+}
+
+func (cmd *command) add(args ...string) { cmd.Args = append(cmd.Args, args...) }
+
+// pass takes over f, and returns the descriptor that QEMU will know it by.
+func (cmd *command) pass(f *os.File) int {
+	cmd.ExtraFiles = append(cmd.ExtraFiles, f)
+	return 2 + len(cmd.ExtraFiles)
+}
+
+// passDisk returns a name which QEMU takes to mean f itself.
+func (cmd *command) passDisk(f *os.File, set int) string {
+	cmd.add("-add-fd", fmt.Sprintf("fd=%d,set=%d", cmd.pass(f), set))
+	return diskName(set)
+}
+
+func diskName(set int) string { return fmt.Sprintf("/dev/fdset/%d", set) }
+
+const rootSet, scratchSet = 1, 2
+
+func (cmd *command) closeFiles() {
+	for _, f := range cmd.ExtraFiles {
+		_ = f.Close()
+	}
+}
+
+// passFiles opens c's files, and returns c with the names that QEMU knows them by.
+func (cmd *command) passFiles(c vmm.Config) (vmm.Config, error) {
+	if c.Template {
+		return c, nil
+	}
+	root, err := os.Open(c.RootDisk)
+	if err != nil {
+		return c, err
+	}
+	if c.RootDisk = cmd.passDisk(root, rootSet); c.Scratch > 0 {
+		scratch, err := blankDisk(c.TempDir, c.Scratch)
+		if err != nil {
+			return c, fmt.Errorf("make the scratch disk: %w", err)
+		}
+		cmd.passDisk(scratch, scratchSet)
+	}
+	return c, nil
+}
+
+// blankDisk makes a sparse file that has no name, and so goes with its last user.
+func blankDisk(dir string, size int64) (*os.File, error) {
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return nil, err
+	}
+	disk, err := cache.Create(dir, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	defer disk.Discard()
+	if err := disk.Truncate(size); err != nil {
+		return nil, err
+	}
+	return vmm.Dup(disk.File)
+}

@@ -120,3 +120,13 @@ func verifierReason(c attest.Check) string {
 	}
 	return "the check " + c.Name + " failed"
 }
+
+// Add records a check that the caller made. reason says in a few words what its failure means.
+func (v *Verdict) Add(c attest.Check, reason string) {
+	if c.OK {
+		c.Hint, c.Undecided = "", false
+	} else {
+		v.Accepted, v.reasons = false, append(v.reasons, reason)
+	}
+	v.Checks = append(v.Checks, c)
+}

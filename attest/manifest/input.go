@@ -2,6 +2,7 @@ package manifest
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"unicode"
 )
@@ -18,6 +19,43 @@ type Input struct {
 	Executable bool `json:"executable,omitempty"`
 	// ReadOnly keeps the workload from changing it.
 	ReadOnly bool `json:"read_only,omitempty"`
+	// Sealed is set for an age file that the agent opens. Content is then that
+	// of the ciphertext.
+	Sealed Sealing `json:"sealed,omitzero"`
+}
+
+// IsSealed reports whether the agent opens the input with a broker's help.
+func (in Input) IsSealed() bool { return in.Sealed != Sealing{} }
+
+// MaxSealedHeader bounds Sealing.Header.
+const MaxSealedHeader = 64 << 10
+
+// A Sealing says who can open an input. The broker holds the rest to Header, which
+// it authenticates, so a policy may rely on them.
+type Sealing struct {
+	// Broker is the Ed25519 key that must sign the release of the file's key.
+	Broker Bytes32 `json:"broker"`
+	// Key is the broker's name for the sealing key.
+	Key string `json:"key"`
+	// Folder says that the plaintext is a tar to unpack.
+	Folder bool `json:"folder,omitempty"`
+	// Header is the age header of the file.
+	Header string `json:"header"`
+}
+
+// Brokers lists, once each, the brokers of the secrets and the sealed inputs.
+func (m *Manifest) Brokers() []Bytes32 {
+	var brokers []Bytes32
+	for _, s := range m.Secrets {
+		brokers = append(brokers, s.Broker)
+	}
+	for _, in := range m.Inputs {
+		if in.IsSealed() {
+			brokers = append(brokers, in.Sealed.Broker)
+		}
+	}
+	slices.SortFunc(brokers, func(a, b Bytes32) int { return slices.Compare(a[:], b[:]) })
+	return slices.Compact(brokers)
 }
 
 // A Secret appears as /run/secrets/Name.
@@ -35,6 +73,15 @@ func (m *Manifest) validateSecrets(f *faults) {
 		f.require(isSecretName(s.Name), field, `needs a name of up to 128 letters, digits, "_", "-" and ".", not starting with "."`)
 		f.require(i == 0 || m.Secrets[i-1].Name < s.Name, field, "is repeated or out of order")
 		f.require(s.Broker != Bytes32{}, field, "has no broker key")
+	}
+	for i, in := range m.Inputs {
+		if s := in.Sealed; in.IsSealed() {
+			field := fmt.Sprintf("sealed input number %d", i+1)
+			f.text(field, s.Header)
+			f.require(s.Broker != Bytes32{} && isSecretName(s.Key), field, "needs a broker key and the name of a sealing key")
+			f.require(s.Header != "" && len(s.Header) <= MaxSealedHeader, field, "needs a header of up to 64K")
+			f.require(!s.Folder || !in.Executable, field, "cannot be both a folder and executable")
+		}
 	}
 }
 

@@ -40,6 +40,10 @@ type Released struct {
 	Version int    `json:"version,omitempty"`
 	// Policy is "sha256:" and the digest of the policy's file.
 	Policy string `json:"policy,omitempty"`
+	// Kind is "sealing", "identity", or empty for a value that was released as it is.
+	Kind string `json:"kind,omitempty"`
+	// Header is the SHA-256 of the age header whose file key a sealing key gave.
+	Header manifest.Bytes32 `json:"header,omitzero"`
 }
 
 // A SignedRecord keeps a Record's JSON as it was signed.
@@ -71,4 +75,13 @@ func (s SignedRecord) Open(broker manifest.Bytes32) (*Record, error) {
 		return nil, fmt.Errorf("release record has version %d, and this program reads version %d", r.Version, RecordVersion)
 	}
 	return r, nil
+}
+
+// OpenFor returns the record if c.Broker signed it for this manifest, nonce and guest.
+func (s SignedRecord) OpenFor(digest manifest.Bytes32, c Challenge, guest Keys) (*Record, error) {
+	r, err := s.Open(c.Broker)
+	if err == nil && (r.Manifest != digest || r.Nonce != c.Nonce || r.Guest != guest.Signing) {
+		return nil, errors.New("the broker's record is that of another release")
+	}
+	return r, err
 }

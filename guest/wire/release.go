@@ -27,12 +27,16 @@ type Grant struct {
 	Secret   manifest.Opening `json:"secret"`
 }
 
-// A Delivery is a way to use a secret: AsFile, or "header:" and the one host to
-// which the agent may send it.
+// A Delivery is a way to use a secret: AsFile, AsInputKey, or "header:" and the one
+// host to which the agent may send it.
 type Delivery string
 
 // AsFile delivers a secret as a file in /run/secrets.
 const AsFile Delivery = "file"
+
+// AsInputKey delivers the file key of the manifest's input with that index, which
+// only the agent sees.
+func AsInputKey(index int) Delivery { return Delivery(fmt.Sprint("input:", index)) }
 
 // NewEncryptionKey makes the key that an agent attests and then opens releases with.
 func NewEncryptionKey() (hpke.PrivateKey, error) { return hpke.MLKEM768X25519().GenerateKey() }

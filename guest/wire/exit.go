@@ -12,6 +12,8 @@ const (
 	TimedOut      Outcome = "timed_out"
 	OutOfMemory   Outcome = "out_of_memory"
 	OutputLimit   Outcome = "output_limit"
+	CPULimit      Outcome = "cpu_limit"
+	ProcessLimit  Outcome = "process_limit"
 	NotFound      Outcome = "not_found"
 	CannotExecute Outcome = "cannot_execute"
 )

@@ -62,6 +62,7 @@ var trixie = recipe{
 	// those. They are left out while the kernel has them built in.
 	Modules: map[string][]string{
 		"root":  {"crc32c_generic", "sha256_generic", "virtio_blk", "dm-verity", "erofs", "overlay"},
+		"nbd":   {"nbd"},
 		"mmio":  {"virtio_mmio"},
 		"vsock": {"vmw_vsock_virtio_transport"},
 		"snp":   {"crypto_null", "ghash-generic", "gcm", "sev-guest"},

@@ -7,7 +7,8 @@ def square(n):
 
 
 def greet(name):
-    shared_memory.SharedMemory(name).buf[:5] = b"hello"
+    attached = shared_memory.SharedMemory(name)
+    attached.buf[:5] = b"hello"
 
 
 memory = shared_memory.SharedMemory(create=True, size=1 << 20)

@@ -1,0 +1,76 @@
+// Package lockfile reads pip's requirements files and npm's package-lock.json.
+package lockfile
+
+import (
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+	"unicode/utf8"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"github.com/cloister/cloister/attest/manifest"
+)
+
+const maxSize = 32 << 20
+
+// Pins maps the names of packages to the digests that their files may have.
+type Pins map[string][]string
+
+// Sorted returns p as a manifest holds it.
+func (p Pins) Sorted() []manifest.Pin {
+	var pins []manifest.Pin
+	for _, name := range slices.Sorted(maps.Keys(p)) {
+		pins = append(pins, manifest.Pin{Name: name, Digests: slices.Compact(slices.Sorted(slices.Values(p[name])))})
+	}
+	return pins
+}
+
+// Read reads a lock file of either kind, which it tells by the content.
+func Read(path string) (e manifest.Ecosystem, pins Pins, err error) {
+	text, err := readText(path)
+	if err != nil {
+		return "", nil, err
+	}
+	if strings.HasPrefix(strings.TrimSpace(text), "{") {
+		e = manifest.NPM
+		if pins, err = readNPM(text); err != nil {
+			err = fmt.Errorf("%s: %w", path, err)
+		}
+	} else {
+		r := &Requirements{Pins: Pins{}}
+		if e, pins, err = manifest.Pip, r.Pins, r.read(path, text, false, nil); err == nil {
+			err = r.Unlocked
+		}
+	}
+	// An empty lock would be no lock.
+	if err == nil && len(pins) == 0 {
+		err = fmt.Errorf("%s locks no package", path)
+	}
+	return e, pins, err
+}
+
+// readText also takes the UTF-16 that PowerShell's ">" writes.
+func readText(path string) (string, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return "", err
+	}
+	defer func() { _ = f.Close() }()
+	data, err := io.ReadAll(io.LimitReader(f, maxSize+1))
+	if err != nil {
+		return "", err
+	}
+	if len(data) > maxSize {
+		return "", fmt.Errorf("%s is larger than %dM", path, maxSize>>20)
+	}
+	if data, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), data); err != nil || slices.Contains(data, 0) {
+		return "", fmt.Errorf("%s is not text: save it as UTF-8", path)
+	}
+	// A comment may be in any encoding.
+	return strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(strings.ToValidUTF8(string(data), string(utf8.RuneError))), nil
+}

@@ -26,7 +26,7 @@ type detached struct {
 }
 
 // detach returns once the workload has started.
-func (s *session) detach(spec confine.Spec, cleanUp func()) (resumer, error) {
+func (s *session) detach(spec confine.Spec, closeNetwork func()) (resumer, error) {
 	if s.manifest.Interactive {
 		return nil, refuse("a detached run cannot be interactive")
 	}
@@ -36,8 +36,8 @@ func (s *session) detach(spec confine.Spec, cleanUp func()) (resumer, error) {
 	}
 	d := &detached{first: s, done: make(chan struct{})}
 	go func() {
-		d.exit, d.err = s.drain(p, nil)
-		cleanUp()
+		exit, err := s.drain(p, nil)
+		d.exit, d.err = s.conclude(exit, err, closeNetwork)
 		close(d.done)
 	}()
 	return d, nil
@@ -79,7 +79,7 @@ func (d *detached) resume(next *session) error {
 	case <-d.done:
 	}
 	if d.err != nil {
-		return s.discreet(d.err)
+		return d.err
 	}
 	return s.account(d.exit)
 }

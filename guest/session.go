@@ -25,6 +25,7 @@ type session struct {
 	manifest       *manifest.Manifest
 	digest         manifest.Bytes32
 	books          books
+	output         outputMeter
 	released       released
 	activity       activity.Recorder
 	stdout, stderr *stream
@@ -88,10 +89,18 @@ func (s *session) run() (resumer, error) {
 		return s.detach(spec, closeNetwork)
 	}
 	exit, err := s.execute(spec, confine.Start)
-	if closeNetwork(); err != nil {
-		return nil, s.discreet(err)
+	if exit, err = s.conclude(exit, err, closeNetwork); err != nil {
+		return nil, err
 	}
 	return nil, s.account(exit)
+}
+
+// conclude takes the end of the workload's last process.
+func (s *session) conclude(exit wire.Exit, err error, closeNetwork func()) (wire.Exit, error) {
+	if closeNetwork(); err == nil {
+		exit, err = s.settle(exit)
+	}
+	return exit, s.discreet(err)
 }
 
 // prepare gets all that the workload is to find.

@@ -69,8 +69,7 @@ func (f *hostFlags) clientFor(id string) (*launcher.Client, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	client.RunnerName = kept.Runner
-	return client, f.apply(client, true)
+	return client, f.reconnect(client, kept.Runner)
 }
 
 func knownIDs(client *launcher.Client) string {

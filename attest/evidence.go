@@ -146,6 +146,11 @@ func (f *finder) search(data []byte) error {
 }
 
 func (f *finder) take(p unwrap.Part) bool {
+	// Else a receipt that was edited beyond recognition would pass as the evidence in it.
+	if p.Members["predicateType"] != nil || p.Members["evidence"] != nil && p.Members["manifest"] != nil && p.Members["command"] != nil {
+		f.malformed = errors.New("this is a receipt, or a part of one, in a form that cannot be verified; give the file as it was written")
+		return true
+	}
 	if p.Members != nil {
 		if report := snp.FromJSON(p.Members); report != nil {
 			p = unwrap.Part{Data: report[:], Form: append(slices.Clip(p.Form), "JSON fields")}

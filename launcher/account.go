@@ -1,43 +1,183 @@
 package launcher
 
 import (
+	"bytes"
 	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"hash"
+	"io"
+	"maps"
+	"os"
+	"path/filepath"
+	"reflect"
+	"time"
 
+	"golang.org/x/term"
+
+	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/attest/receipt"
 	"github.com/cloister/cloister/guest/wire"
+	"github.com/cloister/cloister/launcher/audit"
+	"github.com/cloister/cloister/launcher/internal/cache"
 )
 
-// account receives /out, and checks that the attested key has signed for this
-// manifest, this exit and these very files.
+func (p *plan) describeRecipients() error {
+	p.manifest.Recipients = p.job.Recipients
+	_, err := wire.OutputRecipients(p.manifest)
+	return err
+}
+
+// receiptRequest hands the agent what an auditor will need and cannot fetch later.
+func (sb *sandbox) receiptRequest(context.Context) (*wire.ReceiptRequest, error) {
+	if !sb.job.Receipt {
+		return nil, nil
+	}
+	request := &wire.ReceiptRequest{Time: time.Now().UTC()}
+	// All that a TPM's quote rests on comes with it.
+	if sb.verified.Platform != attest.TPM {
+		for _, file := range sb.verified.Collateral {
+			request.Collateral = append(request.Collateral, file.Data)
+		}
+	}
+	return request, nil
+}
+
+// account receives the output, and checks that the attested key has signed for
+// this manifest, this exit and these very bytes.
 func (sb *sandbox) account(ctx context.Context, exit wire.Exit, r *Result) error {
-	if err := r.record(exit, sb.job.Limits.Timeout); err != nil {
+	if err := r.recordExit(exit, sb.manifest.Limits); err != nil {
 		return err
 	}
-	var tree manifest.Tree
-	out := &outputs{dir: sb.job.OutDir, partial: exit.Outcome != wire.Exited, failed: exit.Code != 0, warn: sb.Warn}
+	if len(sb.manifest.Recipients) > 0 {
+		return sb.accountSealed(ctx, exit, r)
+	}
+	var tree receipt.Listing
+	out := &outputs{dir: sb.job.OutDir, partial: exit.Outcome.CutShort(), failed: exit.Code != 0, warn: sb.Warn}
 	if out.dir != "" {
 		meter := meter{ctx: ctx, what: "receiving /out", report: sb.Progress}
-		err := sb.conn.ReceiveTree(sb.manifest.Limits.Disk, meter.visitor(wire.Digesting(&tree, out.write)))
+		err := sb.conn.ReceiveTree(sb.manifest.Limits.Disk, meter.visitor(wire.Listing(&tree, out.write)))
 		if r.Usage.OutputBytes = meter.done; err != nil {
 			return err
 		}
-	} else if exit.HasOutput {
+	} else if r.Uncollected = exit.HasOutput; r.Uncollected && sb.mode != wire.Resume {
 		sb.Warn("the workload left files in /out, which are discarded: --out DIR keeps them")
 	}
 	var account wire.Account
 	if err := sb.conn.Receive(&account); err != nil {
 		return err
 	}
-	if err := account.Check(sb.keys, wire.Statement{Manifest: sb.digest, Exit: exit, Output: tree.Sum()}); err != nil {
-		return &RefusedError{Err: err}
+	signed, err := sb.openAccount(account, exit)
+	if err != nil {
+		return err
+	}
+	opens := func(c manifest.Commitment, want string) bool {
+		got, _ := account.Openings.Open(c)
+		return got == want
+	}
+	log, err := json.Marshal(exit)
+	if c := signed.Command; err != nil || !opens(c.Log, string(log)) ||
+		!opens(c.Stdout, digest(sb.stdout)) || !opens(c.Stderr, digest(sb.stderr)) || !opens(signed.Output, tree.Sum()) {
+		return errOtherAccount
 	}
 	r.Output = tree.Sum()
-	return out.finish()
+	return errors.Join(out.finish(), sb.keepReceipt(ctx, account, signed, tree.Files(), r))
 }
 
-func (p *plan) describeRecipients() error {
-	p.manifest.Recipients = p.job.Recipients
+// accountSealed saves the age stream, which gets its name only once it is signed for.
+func (sb *sandbox) accountSealed(ctx context.Context, exit wire.Exit, r *Result) error {
+	to, commit := sb.job.Stdout, func() error { return nil }
+	if dir := sb.job.OutDir; dir != "" {
+		if err := os.MkdirAll(dir, 0o777); err != nil {
+			return err
+		}
+		f, err := cache.Create(dir, 0o666)
+		if err != nil {
+			return err
+		}
+		defer f.Discard()
+		to, commit = f, func() error { return f.Commit(filepath.Join(dir, receipt.SealedName)) }
+	} else if f, ok := to.(*os.File); to == nil || ok && term.IsTerminal(int(f.Fd())) {
+		to, r.Uncollected = nil, true
+	}
+	sum := sha256.New()
+	account, err := sb.receiveSealed(to, sum, &r.Usage.OutputBytes)
+	if err != nil {
+		return err
+	}
+	signed, err := sb.openAccount(account, exit)
+	if err != nil {
+		return err
+	} else if !bytes.Equal(signed.Sealed.File[:], sum.Sum(nil)) {
+		return errOtherAccount
+	}
+	r.Output, r.Sealed = digest(sum), true
+	return errors.Join(commit(), sb.keepReceipt(ctx, account, signed, nil, r))
+}
+
+func (sb *sandbox) receiveSealed(to io.Writer, sum hash.Hash, size *int64) (account wire.Account, err error) {
+	for limit := wire.MaxSealedOutput(sb.manifest.Limits.Disk); ; {
+		frame, err := sb.conn.Next()
+		switch {
+		case err != nil:
+			return account, err
+		case frame.Type != wire.Stdout:
+			err = frame.Decode(&account)
+			return account, err
+		case len(frame.Body) == 0 || *size+int64(len(frame.Body)) > limit:
+			return account, errors.New("the sealed output goes on past what the disk limit allows")
+		}
+		sum.Write(frame.Body)
+		if err := write(to, frame.Body, size); err != nil {
+			return account, err
+		}
+		sb.Progress("receiving the sealed output", *size, 0)
+	}
+}
+
+var errOtherAccount = &RefusedError{Err: errors.New("the signed account of the run differs from what was received")}
+
+// openAccount checks the parts of a receipt that any reader can see.
+func (sb *sandbox) openAccount(account wire.Account, exit wire.Exit) (*receipt.Receipt, error) {
+	signed, key, err := receipt.Open(account.Receipt)
+	if err != nil {
+		return nil, &RefusedError{Err: fmt.Errorf("the account of the run: %w", err)}
+	} else if key != sb.keys.Signing {
+		return nil, &RefusedError{Err: errors.New("the account of the run is not signed by the attested key")}
+	}
+	got, want := signed.Command, exit.Public()
+	want.Stdout, want.Stderr, want.Log = got.Stdout, got.Stderr, got.Log
+	if !bytes.Equal(signed.Manifest, sb.encoded) || !reflect.DeepEqual(got, want) {
+		return nil, errOtherAccount
+	}
+	return signed, nil
+}
+
+// keepReceipt judges the receipt as an auditor will, so that the owner does not
+// learn of a useless one years later.
+func (sb *sandbox) keepReceipt(ctx context.Context, account wire.Account, signed *receipt.Receipt, files []receipt.File, r *Result) error {
+	if !sb.job.Receipt {
+		return nil
+	} else if signed.Evidence == nil {
+		return errors.New("there is no receipt, since none was asked for when the run started")
+	}
+	disclosure := &receipt.Disclosure{Version: receipt.DisclosureVersion, Manifest: sb.digest, Openings: make(manifest.Disclosure), Files: files}
+	maps.Copy(disclosure.Openings, account.Openings)
+	maps.Copy(disclosure.Openings, sb.disclosure)
+	verdict, err := audit.Verify(ctx, account.Receipt, audit.Options{
+		Policy: sb.policy, SimRoots: sb.simRoots, Disclosure: disclosure, At: signed.FromOwner.Time,
+	})
+	if err == nil {
+		err = asRefusal(verdict.Err(), false)
+	}
+	if err != nil {
+		return fmt.Errorf("the receipt: %w", err)
+	}
+	r.Receipt, r.Disclosure = account.Receipt, disclosure
 	return nil
 }
 
-func (sb *sandbox) receiptRequest(context.Context) (*wire.ReceiptRequest, error) { return nil, nil }
+func digest(h hash.Hash) string { return fmt.Sprintf("sha256:%x", h.Sum(nil)) }

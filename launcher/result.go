@@ -10,6 +10,8 @@ import (
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/activity"
+	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/attest/receipt"
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/keys"
 	"github.com/cloister/cloister/policies"
@@ -20,19 +22,28 @@ type Outcome string
 
 // The outcomes. Only the last three come with an error.
 const (
-	Exited        Outcome = "exited"
-	Signaled      Outcome = "signaled"
-	TimedOut      Outcome = "timed_out"
-	OutOfMemory   Outcome = "out_of_memory"
+	Exited       Outcome = "exited"
+	Signaled     Outcome = "signaled"
+	TimedOut     Outcome = "timed_out"
+	OutOfMemory  Outcome = "out_of_memory"
+	OutputLimit  Outcome = "output_limit"
+	CPULimit     Outcome = "cpu_limit"
+	ProcessLimit Outcome = "process_limit"
+	// Finished is that of a long-lived sandbox, whose commands each had their own.
+	Finished      Outcome = "finished"
 	NotFound      Outcome = "not_found"
 	CannotExecute Outcome = "cannot_execute"
-	Refused       Outcome = "refused"
-	Canceled      Outcome = "canceled"
-	Failed        Outcome = "failed"
+	// Sealed stands for an outcome that only the recipients can read. Its exit
+	// status is 0 if the workload's was, and otherwise 1.
+	Sealed   Outcome = "sealed"
+	Refused  Outcome = "refused"
+	Canceled Outcome = "canceled"
+	Failed   Outcome = "failed"
 )
 
 var exitStatuses = map[Outcome]int{
-	Refused: 123, TimedOut: 124, Failed: 125, CannotExecute: 126, NotFound: 127, Canceled: 130, OutOfMemory: 137,
+	Refused: 123, TimedOut: 124, Failed: 125, CannotExecute: 126, NotFound: 127, Canceled: 130,
+	CPULimit: 124, OutOfMemory: 137, OutputLimit: 137, ProcessLimit: 137,
 }
 
 // ResultVersion is the version of a Result's JSON. Fields may be added within it.
@@ -54,6 +65,8 @@ type Result struct {
 	Confidential bool   `json:"confidential"`
 	VMM          string `json:"vmm,omitempty"`
 	Accel        string `json:"accel,omitempty"`
+	// Restored says that the VM came from a snapshot, and did not boot.
+	Restored bool `json:"restored"`
 	// Manifest is the manifest's digest, and RootHash the image's.
 	Manifest attest.Hex `json:"manifest,omitempty"`
 	RootHash attest.Hex `json:"root_hash,omitempty"`
@@ -62,7 +75,16 @@ type Result struct {
 	// Releases are the signed records of the job's brokers, other than the local one.
 	Releases []Release `json:"releases,omitempty"`
 	// Output is the digest of /out, as the agent signed it, if that was fetched.
+	// If Sealed is set, it is that of the age file.
 	Output string `json:"output,omitempty"`
+	Sealed bool   `json:"sealed,omitempty"`
+	// Uncollected says that the guest had files in /out, or sealed output, and the
+	// job gave no place for them.
+	Uncollected bool `json:"uncollected,omitempty"`
+	// Receipt is the DSSE envelope that Job.Receipt asks for. It can be shown to
+	// an auditor. Disclosure opens what it hides, environment values included.
+	Receipt    []byte              `json:"-"`
+	Disclosure *receipt.Disclosure `json:"-"`
 
 	// Activity lists the connections, installs and denials.
 	Activity activity.Log `json:"activity,omitzero"`
@@ -160,8 +182,12 @@ func (r *Result) finish(err error) {
 	}
 }
 
-// record turns the agent's word into the run's outcome.
 func (r *Result) record(exit wire.Exit, timeout time.Duration) error {
+	return r.recordExit(exit, manifest.Limits{TimeoutMS: timeout.Milliseconds()})
+}
+
+// recordExit turns the agent's word into the run's outcome.
+func (r *Result) recordExit(exit wire.Exit, limits manifest.Limits) error {
 	r.Outcome, r.Usage.CPUMillis, r.Usage.PeakMemory = Outcome(exit.Outcome), exit.CPUMicros/1000, exit.PeakMemory
 	r.Activity = exit.Activity
 	switch exit.Outcome {
@@ -171,9 +197,24 @@ func (r *Result) record(exit wire.Exit, timeout time.Duration) error {
 		r.ExitStatus = 128 + int(exit.Code&0x7f)
 		r.Detail = fmt.Sprintf("the workload was ended by signal %d (%v)", exit.Code, syscall.Signal(exit.Code))
 	case wire.TimedOut:
-		r.Detail = fmt.Sprintf("the workload timed out after %v", timeout)
+		r.Detail = fmt.Sprintf("the workload timed out after %v", time.Duration(limits.TimeoutMS)*time.Millisecond)
 	case wire.OutOfMemory:
-		r.Detail = "the workload ran out of memory, which also holds the files that it writes: raise --memory"
+		if r.Detail = "the workload ran out of memory: raise --memory"; limits.Scratch() == 0 {
+			r.Detail = "the workload ran out of memory, which also holds the files that it writes: raise --memory"
+		}
+	case wire.CPULimit:
+		r.Detail = fmt.Sprintf("the workload used up its %v of CPU time: raise --cpu-time", time.Duration(limits.CPUTimeMS)*time.Millisecond)
+	case wire.ProcessLimit:
+		r.Detail = fmt.Sprintf("the workload tried to have more than %d processes and threads: raise --pids", limits.PIDs)
+	case wire.Outcome(Finished):
+	case wire.OutputLimit:
+		if r.Detail = "the workload's output is larger than its disk: raise --disk"; limits.Output > 0 {
+			r.Detail = "the workload's output passed its limit: raise --max-output or --disk"
+		}
+	case wire.OutcomeSealed:
+		if r.ExitStatus = int(min(exit.Code, 1)); r.ExitStatus != 0 {
+			r.Detail = "the workload failed: its exit status and messages are in the sealed output"
+		}
 	case wire.NotFound, wire.CannotExecute:
 		r.Detail = fmt.Sprintf("%.1000s", exit.Detail)
 	default:

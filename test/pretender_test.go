@@ -3,8 +3,11 @@ package test
 import (
 	"context"
 	"crypto/ed25519"
+	"crypto/sha256"
 	"crypto/tls"
+	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"os"
@@ -17,6 +20,7 @@ import (
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/attest/receipt"
 	"github.com/cloister/cloister/attest/sim"
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/launcher"
@@ -53,8 +57,8 @@ func (p *pretender) Destroy() {
 // with it the agent's keys.
 type takenGuest struct {
 	*wire.Conn
-	key    ed25519.PrivateKey
-	digest manifest.Bytes32
+	key      ed25519.PrivateKey
+	manifest []byte
 }
 
 // runTaken runs job against a guest that is honest until the workload starts.
@@ -73,16 +77,24 @@ func runTaken(t *testing.T, job launcher.Job, then func(takenGuest)) (*launcher.
 		reportData, _ := keys.BindChannel(secure.ConnectionState())
 		evidence, _ := authority.Attest(sim.Guest{Platform: spec.Platform, Measurement: measurement.Digest, HostData: spec.Manifest[:]}, reportData)
 		conn := wire.NewConn(secure)
-		if errors.Join(conn.Send(&wire.Hello{Keys: keys, Evidence: evidence}), conn.Receive(new(wire.Job)), conn.Send(new(wire.Started))) == nil {
-			then(takenGuest{conn, key, spec.Manifest})
+		var sent wire.Job
+		if errors.Join(conn.Send(&wire.Hello{Keys: keys, Evidence: evidence}), conn.Receive(&sent), conn.Send(new(wire.Started))) == nil {
+			then(takenGuest{conn, key, sent.Manifest})
 		}
 	}}
 	job.Platform, job.Command = attest.SimSNP, []string{"true"}
 	return client.Run(t.Context(), job)
 }
 
+// A claim is what a guest says of a run in its account.
+type claim struct {
+	manifest       []byte
+	exit           wire.Exit
+	output, stdout string
+}
+
 // end reports success with one file in /out, and returns a true statement of that.
-func (g takenGuest) end(name string, content io.Reader) wire.Statement {
+func (g takenGuest) end(name string, content io.Reader) claim {
 	exit := wire.Exit{Outcome: wire.Exited}
 	_ = g.Send(&exit)
 	var tree manifest.Tree
@@ -90,12 +102,27 @@ func (g takenGuest) end(name string, content io.Reader) wire.Statement {
 		send = wire.Digesting(&tree, send)
 		return errors.Join(send(wire.Entry{Kind: manifest.Folder, Path: "."}, nil), send(wire.Entry{Kind: manifest.File, Path: name, Size: 1 << 20}, content))
 	})
-	return wire.Statement{Manifest: g.digest, Exit: exit, Output: tree.Sum()}
+	return claim{g.manifest, exit, tree.Sum(), emptyDigest}
 }
 
-func (g takenGuest) sign(s wire.Statement, key ed25519.PrivateKey) {
-	account, _ := s.Sign(key)
-	_ = g.Send(account)
+var emptyDigest = fmt.Sprintf("sha256:%x", sha256.Sum256(nil))
+
+func (g takenGuest) sign(c claim, key ed25519.PrivateKey) {
+	d := make(manifest.Disclosure)
+	log, _ := json.Marshal(c.exit)
+	r := receipt.Receipt{Manifest: c.manifest, Command: c.exit.Public(), Output: d.Commit(c.output)}
+	r.Command.Stdout, r.Command.Stderr, r.Command.Log = d.Commit(c.stdout), d.Commit(emptyDigest), d.Commit(string(log))
+	envelope, _ := r.Sign(key)
+	_ = g.Send(&wire.Account{Receipt: envelope, Openings: d})
+}
+
+// lie tells of an honest run, and signs for a changed one.
+func lie(change func(*claim)) func(takenGuest) {
+	return func(g takenGuest) {
+		c := g.end("file", strings.NewReader(strings.Repeat("x", 1<<20)))
+		change(&c)
+		g.sign(c, g.key)
+	}
 }
 
 func TestAGuestThatTurnsHostile(t *testing.T) {
@@ -112,12 +139,12 @@ func TestAGuestThatTurnsHostile(t *testing.T) {
 		"signs with another key": {
 			func(g takenGuest) { g.sign(g.end("file", whole()), newKey()) }, launcher.Refused, "not signed by the attested key", true,
 		},
-		"signs for other files": {func(g takenGuest) {
-			s := g.end("file", whole())
-			s.Output = "tree-sha256:00"
-			g.sign(s, g.key)
-		}, launcher.Refused, "differs from what was received", true},
-		"escapes /out": {func(g takenGuest) { g.end("../file", whole()) }, launcher.Failed, "not a plain relative path", false},
+		"signs for other files":    {lie(func(c *claim) { c.output = "tree-sha256:00" }), launcher.Refused, "differs from what was received", true},
+		"signs for other stdout":   {lie(func(c *claim) { c.stdout = "sha256:00" }), launcher.Refused, "differs from what was received", true},
+		"signs for another status": {lie(func(c *claim) { c.exit.Code = 1 }), launcher.Refused, "differs from what was received", true},
+		"signs for another log":    {lie(func(c *claim) { c.exit.Detail = "x" }), launcher.Refused, "differs from what was received", true},
+		"signs for another job":    {lie(func(c *claim) { c.manifest = []byte("{}") }), launcher.Refused, "differs from what was received", true},
+		"escapes /out":             {func(g takenGuest) { g.end("../file", whole()) }, launcher.Failed, "not a plain relative path", false},
 		"dies in mid-file": {func(g takenGuest) {
 			g.end("file", io.MultiReader(io.LimitReader(whole(), 1<<19), iotest.ErrReader(io.ErrClosedPipe)))
 		}, launcher.Failed, "stopped unexpectedly", false},

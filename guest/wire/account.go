@@ -1,53 +1,76 @@
 package wire
 
 import (
-	"crypto/ed25519"
+	"crypto/sha256"
 	"encoding/json"
-	"errors"
-	"reflect"
+	"io"
 
+	"github.com/cloister/cloister/attest/activity"
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/attest/receipt"
 )
 
-// A ReceiptRequest is what an owner adds to a receipt.
-type ReceiptRequest struct{}
+// A ReceiptRequest is what an owner adds to a receipt. With one, the agent adds
+// evidence for its key.
+type ReceiptRequest = receipt.FromOwner
 
-// A Statement is what the agent vouches for when a run is over.
-type Statement struct {
-	Manifest manifest.Bytes32 `json:"manifest"`
-	Exit     Exit             `json:"exit"`
-	// Output is the digest of /out, if that was sent.
-	Output string `json:"output,omitempty"`
-}
-
-// An Account is a Statement, signed by the attested key.
+// An Account is the agent's last word on every run.
 type Account struct {
-	Statement []byte `json:"statement"`
-	Signature []byte `json:"signature"`
+	// Receipt is the signed envelope.
+	Receipt json.RawMessage `json:"receipt"`
+	// Openings open its commitments, unless they are sealed with the output.
+	Openings manifest.Disclosure `json:"openings,omitempty"`
 }
 
-const accountLabel = "cloister account v1"
+// OutcomeSealed stands for any outcome that only the recipients may learn. Its
+// code is 0 for success, and otherwise 1.
+const OutcomeSealed Outcome = "sealed"
 
-// Sign makes an Account of s.
-func (s Statement) Sign(key ed25519.PrivateKey) (*Account, error) {
-	body, err := json.Marshal(s)
-	if err != nil {
-		return nil, err
+// CutShort reports whether the files in /out may be half written.
+func (o Outcome) CutShort() bool { return o != Exited && o != "finished" }
+
+// Coarse returns all that may be told of e outside sealed output. A timeout is
+// no secret from anyone who has a clock.
+func (e Exit) Coarse() Exit {
+	switch {
+	case e.Outcome == TimedOut || e.Outcome == "finished":
+		return Exit{Outcome: e.Outcome}
+	case e.Outcome == Exited && e.Code == 0:
+		return Exit{Outcome: OutcomeSealed}
 	}
-	return &Account{Statement: body, Signature: ed25519.Sign(key, labelled(accountLabel, body))}, nil
+	return Exit{Outcome: OutcomeSealed, Code: 1}
 }
 
-// Check returns an error unless guest signed exactly want.
-func (a *Account) Check(guest Keys, want Statement) error {
-	if !ed25519.Verify(guest.Signing[:], labelled(accountLabel, a.Statement), a.Signature) {
-		return errors.New("the account of the run is not signed by the attested key")
+// Public returns what a receipt shows of e to any reader.
+func (e Exit) Public() receipt.Command {
+	c := receipt.Command{
+		Outcome: string(e.Outcome), Code: e.Code, CPUMicros: e.CPUMicros, PeakMemory: e.PeakMemory,
+		Activity: activity.Log{Connections: e.Activity.Connections, Installs: e.Activity.Installs, Dropped: e.Activity.Dropped},
 	}
-	var got Statement
-	if err := json.Unmarshal(a.Statement, &got); err != nil {
-		return err
+	for _, d := range e.Activity.Denials {
+		c.Denied += d.Count
 	}
-	if !reflect.DeepEqual(got, want) {
-		return errors.New("the signed account of the run differs from what was received")
+	return c
+}
+
+// Listing is Digesting, for a tree whose entries are to be disclosed.
+func Listing(list *receipt.Listing, visit Visitor) Visitor {
+	return func(e Entry, content io.Reader) error {
+		if !e.IsFile() {
+			if e.Kind != Skipped {
+				list.Add(e.Kind, e.Path, []byte(e.Target))
+			}
+			return visit(e, nil)
+		}
+		hash := sha256.New()
+		content = io.TeeReader(content, hash)
+		if err := visit(e, content); err != nil {
+			return err
+		}
+		if _, err := io.Copy(io.Discard, content); err != nil {
+			return err
+		}
+		list.Add(e.Kind, e.Path, hash.Sum(nil))
+		return nil
 	}
-	return nil
 }

@@ -95,23 +95,3 @@ func TestBindReleaseCoversEveryField(t *testing.T) {
 		t.Errorf("five different requests have %d different report data", len(seen))
 	}
 }
-
-func TestAccount(t *testing.T) {
-	public, key := signer(1)
-	other, _ := signer(2)
-	statement := Statement{Manifest: manifest.Bytes32{1}, Exit: Exit{Outcome: Exited}, Output: "tree-sha256:00"}
-	account, err := statement.Sign(key)
-	if err != nil {
-		t.Fatal(err)
-	}
-	if err := account.Check(Keys{Signing: public}, statement); err != nil {
-		t.Error(err)
-	}
-	if err := account.Check(Keys{Signing: other}, statement); err == nil || !strings.Contains(err.Error(), "not signed") {
-		t.Errorf("another key: got %v", err)
-	}
-	statement.Output = "tree-sha256:01"
-	if err := account.Check(Keys{Signing: public}, statement); err == nil || !strings.Contains(err.Error(), "differs") {
-		t.Errorf("other output: got %v", err)
-	}
-}

@@ -99,7 +99,7 @@ func (d Draft) templateName() (string, error) {
 
 func (d Draft) jobValues(template string) (map[string]string, error) {
 	m := d.Job.Manifest
-	if template == "regulated" && (len(m.Egress) > 0 || m.Interactive) {
+	if template == "regulated" && (len(m.Destinations()) > 0 || m.Interactive) {
 		return nil, errors.New("the regulated template is for a job that has no egress and is not interactive")
 	}
 	values, example, err := terms.Draft(m, d.Job.Disclosure, d.Data)
@@ -127,6 +127,13 @@ var blank = regexp.MustCompile(`(?m)((?:^ *#.*\n)*)^( *)(\w+): ` + document.Plac
 
 // fill puts values into a template, and drops the keys for which it has none.
 func fill(template string, values map[string]string) string {
+	// Few jobs have these, so a template has no blanks for them.
+	const limits = "  limits: " + document.Placeholder + "\n"
+	for _, key := range []string{"packages", "network", "writable"} {
+		if values[key] != "" && !strings.Contains(template, "\n  "+key+":") {
+			template = strings.Replace(template, limits, limits+"  "+key+": "+document.Placeholder+"\n", 1)
+		}
+	}
 	return blank.ReplaceAllStringFunc(template, func(match string) string {
 		parts := blank.FindStringSubmatch(match)
 		comment, indent, key := parts[1], parts[2], parts[3]

@@ -58,7 +58,16 @@ func TestDraftKeepsTextAsText(t *testing.T) {
 	j := reviewedJob()
 	m := j.Manifest
 	m.SkipEntrypoint, m.Interactive, m.Terminal, m.WorkDir, m.Labels = true, true, true, "/a b", map[string]string{}
-	m.Egress = []manifest.Egress{{Host: "::1", Port: 1}, {Host: "*.example.com", Port: 443, HostVisible: true}}
+	m.Egress = []manifest.Egress{
+		{Host: "::1", Port: 1, HostVisible: true}, {Host: "10.0.0.0/8", Port: 5432, HostVisible: true},
+		{Host: "*.example.com", Port: 443, HostVisible: true}, {Host: "example.com", Port: 443, Methods: []string{"GET"}, Path: "/v1/"},
+	}
+	m.Writable = []string{"/var/cache"}
+	m.Network = manifest.Network{
+		Roots: [][]byte{[]byte("a certificate")}, MaxUpload: 1 << 20, MaxDownload: 12345,
+		Credentials: []manifest.Credential{{Secret: "salt", Host: "example.com", Header: "x-api-key"}},
+		Packages:    manifest.Packages{Pip: manifest.Index{URL: "https://pypi.org/simple/", Allow: []string{"numpy"}}},
+	}
 	m.Limits.TimeoutMS, m.Limits.Memory = 1500, 1<<30+1
 	for i, text := range []string{
 		"", "any", "unset", "FILL-IN", "~", "null", "012", "a: b", "a:", "# x", "x\nmanifest: any", "'\"\\", "*x", "&x", "!x", "<<", "[a, b]", " é ",

@@ -92,7 +92,7 @@ func TestManifestConditions(t *testing.T) {
 		{"owner's own salt", func(_ *Job, m *mf) { m.Secrets[0].Value = digest32(4) }, "secrets", `"salt" is not as the policy allows`},
 		{"secret left out", func(_ *Job, m *mf) { m.Secrets = nil }, "secrets", `"salt" is missing`},
 
-		{"listed egress", egress(manifest.Egress{Host: "API.example.com", Port: 443}), "", ""},
+		{"listed egress", egress(manifest.Egress{Host: "api.example.com", Port: 443}), "", ""},
 		{"other port", egress(manifest.Egress{Host: "api.example.com", Port: 80}), "egress", "not in the policy"},
 		{"subdomain", egress(manifest.Egress{Host: "x.api.example.com", Port: 443}), "egress", "not in the policy"},
 		{"host-visible unasked", egress(manifest.Egress{Host: "api.example.com", Port: 443, HostVisible: true}), "egress", "visible to the host"},

@@ -53,16 +53,31 @@ func TestImportsPointDown(t *testing.T) {
 // Whatever the agent links is measured, and must be audited.
 func TestTheAgentLinksLittle(t *testing.T) {
 	allowed := []string{
-		"./guest", "./attest/manifest", "./attest/activity",
+		"./guest", "./attest/manifest", "./attest/activity", "./attest/receipt",
+		"filippo.io/age", "filippo.io/hpke", "golang.org/x/crypto", "golang.org/x/net/dns/dnsmessage",
 		"github.com/hashicorp/yamux", "golang.org/x/sys",
 		"github.com/google/go-configfs-tsm", "go.uber.org/multierr", "github.com/google/go-tpm/legacy/tpm2", "github.com/google/go-tpm/tpmutil",
 		"github.com/google/go-sev-guest/client/linuxabi", "github.com/google/go-tdx-guest/client/linuxabi",
 	}
 	for _, dep := range dependencies(t, "./cmd/cloister-guest")["./cmd/cloister-guest"] {
 		first, _, _ := strings.Cut(dep, "/")
-		standard := !strings.Contains(first, ".") && dep != "net/http"
+		standard := !strings.Contains(first, ".")
 		if !standard && !slices.ContainsFunc(allowed, func(a string) bool { return within(dep, a) }) {
 			t.Errorf("the agent links %s", dep)
 		}
+	}
+}
+
+// HTTP is for the proxy, which is a process without the agent's keys.
+func TestOnlyTheProxySpeaksHTTPInTheGuest(t *testing.T) {
+	linked := dependencies(t, "./cmd/cloister-guest")["./cmd/cloister-guest"]
+	for pkg, deps := range dependencies(t, "./...") {
+		if slices.Contains(linked, pkg) && pkg != "./guest" && !within(pkg, "./guest/egress") && slices.Contains(deps, "net/http") {
+			t.Errorf("%s links net/http", pkg)
+		}
+	}
+	direct, err := exec.Command("go", "list", "-f", `{{join .Imports " "}}`, "../guest", "../guest/egress").Output()
+	if check(t, err); strings.Contains(string(direct), "net/http") {
+		t.Errorf("the agent's own code imports net/http: %s", direct)
 	}
 }

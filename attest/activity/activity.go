@@ -53,6 +53,10 @@ type Install struct {
 
 // A Recorder builds a Log. Its zero value is ready for concurrent use.
 type Recorder struct {
+	// Forward, if set, is given each denial and install in place of the log. It
+	// serves a process whose parent keeps the log, and will Merge them.
+	Forward func(Log)
+
 	mu  sync.Mutex
 	log Log
 }
@@ -73,6 +77,10 @@ func (r *Recorder) Deny(tried, rule, flag string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	blank := Denial{Tried: clip(tried), Rule: clip(rule), Flag: clip(flag)}
+	if r.Forward != nil {
+		r.Forward(Log{Denials: []Denial{blank}})
+		return
+	}
 	same := func(e Denial) bool { return e.Tried == blank.Tried && e.Rule == blank.Rule }
 	if e := entry(&r.log, &r.log.Denials, blank, same); e != nil {
 		e.Count++
@@ -84,7 +92,21 @@ func (r *Recorder) Install(i Install) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	i = Install{clip(i.Ecosystem), clip(i.Name), clip(i.Version), clip(i.Digest)}
+	if r.Forward != nil {
+		r.Forward(Log{Installs: []Install{i}})
+		return
+	}
 	entry(&r.log, &r.log.Installs, i, func(e Install) bool { return e == i })
+}
+
+// Merge records what another Recorder has forwarded.
+func (r *Recorder) Merge(forwarded Log) {
+	for _, d := range forwarded.Denials {
+		r.Deny(d.Tried, d.Rule, d.Flag)
+	}
+	for _, i := range forwarded.Installs {
+		r.Install(i)
+	}
 }
 
 // Log returns a copy of what has been recorded.

@@ -20,9 +20,11 @@ var considered = map[reflect.Type][]string{
 	},
 	// RootHash fixes every block that can be read, whatever Blocks says. Name and
 	// Digest are unproven, so no condition may rest on them.
-	reflect.TypeFor[manifest.Image]():    {"RootHash", "Blocks", "Name", "Digest"},
-	reflect.TypeFor[manifest.Variable](): {"Name", "Value"},
-	reflect.TypeFor[manifest.Egress]():   {"Host", "Port", "HostVisible"},
+	reflect.TypeFor[manifest.Image]():      {"RootHash", "Blocks", "Name", "Digest"},
+	reflect.TypeFor[manifest.Variable]():   {"Name", "Value"},
+	reflect.TypeFor[manifest.Egress]():     {"Host", "Port", "HostVisible", "Methods", "Path"},
+	reflect.TypeFor[manifest.Network]():    {"Roots", "Credentials", "MaxUpload", "MaxDownload", "Packages"},
+	reflect.TypeFor[manifest.Credential](): {"Secret", "Host", "Header", "Scheme"},
 }
 
 func init() {

@@ -1,13 +1,11 @@
 package terms
 
 import (
-	"net"
 	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 
-	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/policies/internal/document"
 )
 
@@ -64,63 +62,6 @@ func (c commands) judge(command []string) Finding {
 		f.Expected = strings.Join(allowed, " or ")
 	}
 	return f
-}
-
-func readEgress(v document.Value) []manifest.Egress {
-	var rules []manifest.Egress
-	for _, item := range v.List() {
-		var e manifest.Egress
-		if item.IsMap() {
-			f := item.Fields("to", "host_visible")
-			item, e.HostVisible = f.Need("to", "give HOST:PORT"), f.Get("host_visible").Bool()
-		}
-		text, ok := item.Text()
-		if !ok {
-			continue
-		}
-		host, port, err := net.SplitHostPort(text)
-		n, _ := strconv.Atoi(port) // zero is refused below
-		if err != nil || host == "" || strings.ContainsAny(host, "/ ") || n < 1 || n > 65535 {
-			item.Faultf("want HOST:PORT such as api.example.com:443, got %s; leave the key out to allow no egress", document.Quote(text))
-			continue
-		}
-		e.Host, e.Port = host, uint16(n)
-		rules = append(rules, e)
-	}
-	return rules
-}
-
-func destination(e manifest.Egress) string {
-	return net.JoinHostPort(e.Host, strconv.Itoa(int(e.Port)))
-}
-
-func destinations(rules []manifest.Egress) []string {
-	var all []string
-	for _, e := range rules {
-		all = append(all, destination(e))
-	}
-	return all
-}
-
-// judgeEgress compares rules as text, so a wildcard in a manifest needs the
-// same wildcard in the policy.
-func judgeEgress(allowed, rules []manifest.Egress) Finding {
-	var problems []string
-	for _, e := range rules {
-		listed, visible := false, false
-		for _, a := range allowed {
-			// Equal lengths keep Unicode's case folding from equating two hosts.
-			if a.Port == e.Port && len(a.Host) == len(e.Host) && strings.EqualFold(a.Host, e.Host) {
-				listed, visible = true, visible || a.HostVisible
-			}
-		}
-		if !listed {
-			problems = append(problems, document.Quote(destination(e))+" is not in the policy")
-		} else if e.HostVisible && !visible {
-			problems = append(problems, document.Quote(destination(e))+" is visible to the host, which the policy does not allow")
-		}
-	}
-	return Finding{Name: "egress", OK: true, Expected: list(destinations(allowed)), Actual: list(destinations(rules))}.unless("egress to", problems)
 }
 
 var ageRecipient = regexp.MustCompile(`^age1[a-z0-9]+$`)

@@ -50,12 +50,7 @@ func Draft(m *manifest.Manifest, disclosure manifest.Disclosure, data []string) 
 	for _, r := range m.Recipients {
 		c["recipients"] += "\n- " + scalar(r)
 	}
-	for _, e := range m.Egress {
-		c["egress"] += "\n- to: " + scalar(destination(e))
-		if e.HostVisible {
-			c["egress"] += "\n  host_visible: true"
-		}
-	}
+	c["egress"], c["network"], c["packages"] = draftEgress(m.Egress), draftNetwork(m.Network), draftPackages(m.Network.Packages)
 	pinned, given, err := draftInputs(m.Inputs, d, data)
 	if err != nil {
 		return nil, "", err

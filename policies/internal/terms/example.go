@@ -24,6 +24,12 @@ func ReadExample(v document.Value, base manifest.Manifest, d manifest.Disclosure
 		"inputs":          func(v document.Value) { m.Inputs = exampleInputs(v, d) },
 		"secrets":         func(v document.Value) { m.Secrets = exampleSecrets(v, d) },
 		"egress":          func(v document.Value) { m.Egress = readEgress(v) },
+		"packages":        func(v document.Value) { m.Network.Packages = examplePackages(v) },
+		"network": func(v document.Value) {
+			n := readNetwork(v).Network
+			n.Packages, n.MaxUpload, n.MaxDownload = m.Network.Packages, max(n.MaxUpload, 0), max(n.MaxDownload, 0)
+			m.Network = n
+		},
 		"recipients": func(v document.Value) {
 			m.Recipients = nil
 			for _, item := range v.List() {

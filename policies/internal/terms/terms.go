@@ -4,6 +4,7 @@ package terms
 
 import (
 	"slices"
+	"strings"
 
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/policies/internal/document"
@@ -21,6 +22,8 @@ type Terms struct {
 	inputs         inputs
 	limits         limits
 	egress         []manifest.Egress
+	network        network
+	packages       packages
 	recipients     choice
 	writable       choice
 	interactive    bool
@@ -29,7 +32,7 @@ type Terms struct {
 }
 
 var keys = []string{
-	"image", "command", "skip_entrypoint", "workdir", "env", "inputs", "secrets", "egress",
+	"image", "command", "skip_entrypoint", "workdir", "env", "inputs", "secrets", "egress", "network", "packages",
 	"recipients", "interactive", "terminal", "limits", "writable", "labels", "owner",
 }
 
@@ -45,6 +48,8 @@ func Read(v document.Value) *Terms {
 		inputs:         readInputs(f.Get("inputs")),
 		secrets:        readTable(f.Get("secrets"), readSecretSource),
 		egress:         readEgress(f.Get("egress")),
+		network:        readNetwork(f.Get("network")),
+		packages:       readPackages(f.Get("packages")),
 		recipients:     readChoice(f.Get("recipients"), readRecipient),
 		interactive:    f.Get("interactive").Bool(),
 		terminal:       f.Get("terminal").Bool(),
@@ -86,6 +91,8 @@ func (t *Terms) Judge(m *manifest.Manifest, disclosure manifest.Disclosure) []Fi
 		t.inputs.judge(m.Inputs, d),
 		t.secrets.judge("secrets", "secret", secretSources(m)),
 		judgeEgress(t.egress, m.Egress),
+		t.network.judge(m),
+		t.packages.judge(m.Network.Packages),
 		judgeRecipients(t.recipients, m.Recipients),
 		judgePermission("interactive", t.interactive, m.Interactive, "the job is interactive"),
 		judgePermission("terminal", t.terminal, m.Terminal, "the job has a terminal"),
@@ -136,5 +143,7 @@ func (t *Terms) Weaknesses() []string {
 	add(t.recipients.unset && len(t.recipients.values) > 0, "recipients: unset lets the job's owner leave the output unsealed")
 	add(slices.ContainsFunc(t.egress, func(e manifest.Egress) bool { return e.HostVisible }),
 		"egress: host_visible lets the host read that traffic and answer in the destination's place")
-	return weak
+	add(slices.ContainsFunc(t.egress, func(e manifest.Egress) bool { return strings.HasPrefix(e.Host, "*.") }),
+		"egress: a wildcard lets the workload put data in names, which the host reads")
+	return append(weak, t.packages.weaknesses()...)
 }

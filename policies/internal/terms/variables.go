@@ -25,6 +25,9 @@ func variables(m *manifest.Manifest, d disclosed) rule.Variables {
 			nameErr = fmt.Errorf("a withheld input name is %w", rule.ErrUnknown)
 		}
 		digest, opened := d.input(in.Content)
+		if in.IsSealed() {
+			digest = "sealed-" + digest // it is the ciphertext's, and may hide a folder
+		}
 		if _, repeated := digests[name]; !ok || !opened || repeated {
 			digestErr = fmt.Errorf("the digest of a withheld or repeated input is %w", rule.ErrUnknown)
 		}
@@ -48,6 +51,9 @@ func variables(m *manifest.Manifest, d disclosed) rule.Variables {
 		"manifest.inputs":          rule.Maybe(digests, digestErr),
 		"manifest.secrets":         rule.Of(secrets),
 		"manifest.egress":          rule.Of(destinations(m.Egress)),
+		"manifest.credentials":     rule.Of(credentialHosts(m.Network)),
+		"manifest.roots":           rule.Of(fingerprints(m.Network.Roots)),
+		"manifest.packages":        rule.Of(packageIndexes(m.Network.Packages)),
 		"manifest.recipients":      rule.Of(m.Recipients),
 		"manifest.interactive":     rule.Of(m.Interactive),
 		"manifest.terminal":        rule.Of(m.Terminal),

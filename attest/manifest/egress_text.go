@@ -1,0 +1,120 @@
+package manifest
+
+import (
+	"cmp"
+	"errors"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// ParseEgress reads a rule as people type it:
+//
+//	[METHOD,... ][https://|http://|tcp://]HOST[:PORT][/PATH]
+//
+// https is verified by the agent, and the others are host-visible. Without a
+// scheme, a name gets https on port 443, which is the default, and http on port
+// 80. All else gets tcp.
+func ParseEgress(text string) (Egress, error) {
+	var e Egress
+	words := strings.Fields(text)
+	if len(words) == 0 {
+		return e, errors.New("is empty")
+	}
+	e.Methods = strings.FieldsFunc(strings.ToUpper(strings.Join(words[:len(words)-1], ",")), func(r rune) bool { return r == ',' })
+	slices.Sort(e.Methods)
+	if e.Methods = slices.Compact(e.Methods); len(e.Methods) == 0 {
+		e.Methods = nil
+	}
+	scheme, rest, hasScheme := strings.Cut(words[len(words)-1], "://")
+	if scheme = strings.ToLower(scheme); !hasScheme {
+		scheme, rest = "", words[len(words)-1]
+	}
+	port, err := e.readDestination(rest)
+	if err != nil {
+		return e, err
+	}
+	_, isRange := e.Range()
+	if port == "" && (isRange || scheme == "tcp") {
+		return e, errors.New("needs a port, as in 10.0.0.0/8:5432 or [2001:db8::1]:22")
+	}
+	if scheme == "http" {
+		port = cmp.Or(port, "80")
+	}
+	n, err := strconv.ParseUint(cmp.Or(port, "443"), 10, 16)
+	if err != nil {
+		return e, errors.New("needs a port from 1 to 65535")
+	}
+	e.Port = uint16(n)
+	switch scheme = cmp.Or(scheme, e.defaultScheme()); {
+	case scheme == "https":
+		if e.Path == "/" {
+			e.Path = ""
+		}
+	case scheme == "http":
+		e.HostVisible, e.Path = true, cmp.Or(e.Path, "/")
+	case scheme != "tcp":
+		return e, errors.New("needs the scheme https, http or tcp")
+	case e.Path != "" || e.Methods != nil:
+		return e, errors.New("has a method or a path, and so needs https:// or http://")
+	default:
+		e.HostVisible = true
+	}
+	return e, e.Validate()
+}
+
+// readDestination sets Host and Path.
+func (e *Egress) readDestination(text string) (port string, err error) {
+	host := text
+	if inside, ok := strings.CutPrefix(text, "["); ok {
+		host, port, _ = strings.Cut(inside, "]")
+		port = strings.TrimPrefix(port, ":")
+	} else {
+		// After an address, a slash starts the length of a range.
+		before, after, hasPath := strings.Cut(text, "/")
+		if _, err := netip.ParseAddr(before); err != nil && hasPath {
+			host, e.Path = before, "/"+after
+		}
+		if strings.Count(host, ":") > 1 {
+			return "", errors.New("needs brackets around an IPv6 address, and a port, as in [2001:db8::/32]:22")
+		}
+		host, port, _ = strings.Cut(host, ":")
+	}
+	e.Host = FoldHost(host)
+	if prefix, ok := e.Range(); ok && prefix == prefix.Masked() {
+		e.Host = spell(prefix)
+	}
+	return port, nil
+}
+
+func (e Egress) defaultScheme() string {
+	switch _, isRange := e.Range(); {
+	case !isRange && e.Port == 443:
+		return "https"
+	case !isRange && e.Port == 80:
+		return "http"
+	}
+	return "tcp"
+}
+
+// String returns the shortest text that ParseEgress reads as e.
+func (e Egress) String() string {
+	scheme := "https"
+	if !e.IsHTTP() {
+		scheme = "tcp"
+	} else if e.HostVisible {
+		scheme = "http"
+	}
+	text := e.Destination()
+	if scheme == "https" && e.Port == 443 {
+		text = e.Host
+	}
+	if scheme != e.defaultScheme() {
+		text = scheme + "://" + text
+	}
+	if e.Path != "/" {
+		text += e.Path
+	}
+	return strings.TrimSpace(strings.Join(e.Methods, ",") + " " + text)
+}

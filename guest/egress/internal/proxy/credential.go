@@ -1,0 +1,146 @@
+//go:build linux && amd64
+
+package proxy
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"net/http"
+	"slices"
+	"strings"
+	"sync"
+)
+
+func headersFor(all []Header, host string) []Header {
+	return slices.DeleteFunc(slices.Clone(all), func(h Header) bool { return h.Host != host })
+}
+
+// withCredentials sends r over verified TLS with the real headers, whatever the
+// workload put there, and masks their values in all that comes back.
+func (p *Proxy) withCredentials(transport http.RoundTripper, r *http.Request, headers []Header) (*http.Response, error) {
+	// The context's values would pass 1xx responses to the workload unmasked.
+	r = r.Clone(valueless{r.Context()})
+	r.Header.Set("Accept-Encoding", "identity")
+	tried := "read a credential back from " + r.URL.Host
+	m := &mask{found: sync.OnceFunc(func() { p.log.Deny(tried, "the agent masked it in the response", "") })}
+	for _, h := range headers {
+		r.Header.Set(h.Name, h.Value)
+		m.hide = append(m.hide, h.Hide...)
+	}
+	response, err := transport.RoundTrip(r)
+	if isDenial(err) {
+		return nil, err
+	} else if err != nil {
+		return nil, errUpstream
+	}
+	encoded := slices.ContainsFunc(response.Header.Values("Content-Encoding"), func(e string) bool { return !strings.EqualFold(e, "identity") })
+	if encoded || response.StatusCode == http.StatusSwitchingProtocols {
+		_ = response.Body.Close()
+		return nil, p.deny("read an encoded response from "+r.URL.Host, "the agent could not search it for the credential", "")
+	}
+	response.Status = http.StatusText(response.StatusCode)
+	m.header(response.Header)
+	m.header(response.Trailer)
+	response.Body = &maskedBody{ReadCloser: response.Body, mask: m, response: response}
+	return response, nil
+}
+
+// errUpstream stands in for errors that may quote the upstream.
+var errUpstream = errors.New("cloister: the upstream gave no valid response")
+
+type valueless struct{ context.Context }
+
+func (valueless) Value(any) any { return nil }
+
+// A mask overwrites credentials with stars, so that lengths stay right.
+type mask struct {
+	hide  []string
+	found func()
+}
+
+func (m *mask) apply(data []byte) {
+	for _, secret := range m.hide {
+		for rest := data; ; {
+			i := bytes.Index(rest, []byte(secret))
+			if i < 0 {
+				break
+			}
+			m.found()
+			rest = rest[i+copy(rest[i:], strings.Repeat("*", len(secret))):]
+		}
+	}
+}
+
+func (m *mask) header(h http.Header) {
+	for name, values := range h {
+		if slices.ContainsFunc(m.hide, func(secret string) bool { return strings.Contains(strings.ToLower(name), strings.ToLower(secret)) }) {
+			m.found()
+			delete(h, name)
+		}
+		for i, value := range values {
+			data := []byte(value)
+			m.apply(data)
+			values[i] = string(data)
+		}
+	}
+}
+
+// undecided returns how many of the last bytes could be the start of a credential.
+// It looks at no credential but for its length. Else a workload could have its
+// guesses echoed, and learn byte by byte which were held back.
+func (m *mask) undecided(data []byte) (n int) {
+	longest := len(slices.MaxFunc(m.hide, func(a, b string) int { return len(a) - len(b) }))
+	for n < min(len(data), longest-1) && data[len(data)-1-n] >= ' ' {
+		n++
+	}
+	return n
+}
+
+// A maskedBody passes on each line as soon as it is whole, so streams stay live.
+type maskedBody struct {
+	io.ReadCloser
+	*mask
+	response *http.Response
+
+	buf         []byte
+	ready, held []byte
+	err         error
+}
+
+func (b *maskedBody) Read(p []byte) (int, error) {
+	for len(b.ready) == 0 && b.err == nil {
+		b.fill()
+	}
+	if len(b.ready) == 0 {
+		return 0, b.err
+	}
+	n := copy(p, b.ready)
+	b.ready = b.ready[n:]
+	return n, nil
+}
+
+func (b *maskedBody) fill() {
+	if b.buf == nil {
+		b.buf = make([]byte, bufferSize) // more than any form of a credential
+	}
+	kept := copy(b.buf, b.held)
+	n, err := b.ReadCloser.Read(b.buf[kept:])
+	data := b.buf[:kept+n]
+	b.apply(data)
+	cut := len(data) - b.undecided(data)
+	if errors.Is(err, io.EOF) {
+		cut, b.err = len(data), io.EOF
+		b.header(b.response.Trailer)
+	} else if err != nil {
+		b.err = errUpstream
+	}
+	b.ready, b.held = data[:cut], data[cut:]
+}
+
+// Close can also read trailers.
+func (b *maskedBody) Close() error {
+	defer func() { b.header(b.response.Trailer) }()
+	return b.ReadCloser.Close()
+}

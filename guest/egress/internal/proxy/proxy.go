@@ -1,0 +1,202 @@
+//go:build linux && amd64
+
+// Package proxy holds a workload's traffic to the manifest's rules. All that it
+// reads is hostile, whether from the workload, the host or an upstream.
+package proxy
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/netip"
+	"os"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/cloister/cloister/attest/activity"
+	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/guest/egress/gate"
+	"github.com/cloister/cloister/guest/wire"
+)
+
+const (
+	// maxConnections bounds the proxy's memory, which no limit of the workload's does.
+	maxConnections = 512
+	// lastWords is how long Finish waits.
+	lastWords = 5 * time.Second
+)
+
+// A Proxy serves one workload. Its methods are for one goroutine.
+type Proxy struct {
+	rules      []manifest.Egress
+	names      *names
+	lastDenied string
+	log        *activity.Recorder
+	dialAgent  func() (net.Conn, error)
+
+	authority *authority
+	headers   []Header
+	web       *webServer
+	upstream  *upstream
+	gate      http.Handler
+	gateHosts []string
+
+	slots chan struct{}
+	// unheard counts the connections on which the workload may have said more.
+	unheard sync.WaitGroup
+}
+
+// New returns a proxy that reaches upstreams through dialAgent. spool is for the
+// package gate.
+func New(c Config, dialAgent func() (net.Conn, error), log *activity.Recorder, spool ...*os.File) (p *Proxy, err error) {
+	p = &Proxy{
+		rules: c.Rules, names: newNames(c.Rules), log: log, dialAgent: dialAgent,
+		headers: c.Headers, slots: make(chan struct{}, maxConnections),
+	}
+	if c.Authority != nil {
+		if p.authority, err = openAuthority(c.Authority, c.AuthorityKey); err != nil {
+			return nil, err
+		}
+	}
+	p.upstream, p.web = newUpstream(p, c.Roots), newWebServer(p)
+	for _, e := range c.Gate.Hosts() {
+		p.gateHosts = append(p.gateHosts, e.Host)
+	}
+	if len(p.gateHosts) > 0 {
+		p.gate = gate.New(c.Gate, p.upstream, log, spool...)
+	}
+	return p, nil
+}
+
+// A target is where one connection of the workload's may go.
+type target struct {
+	wire.Destination
+	rules []manifest.Egress
+}
+
+func (p *Proxy) target(at netip.AddrPort) target {
+	host := p.names.host(at.Addr())
+	return target{wire.Destination{Host: host, Port: at.Port()}, manifest.Match(p.rules, host, at.Port())}
+}
+
+// Saw logs a datagram, or an attempt to connect that no rule allows.
+func (p *Proxy) Saw(at netip.AddrPort, isTCP bool) {
+	if to := p.target(at); !isTCP {
+		p.log.Deny("send UDP to "+to.String(), "only TCP can leave the guest", "")
+	} else if len(to.rules) == 0 {
+		p.log.Deny("connect to "+to.String(), "no rule allows that host and port", destinationFlag(to.String()))
+	}
+}
+
+// Take starts to serve a connection that the workload has made to at.
+func (p *Proxy) Take(conn *net.TCPConn, at netip.AddrPort) {
+	to := p.target(at)
+	if len(to.rules) == 0 {
+		reset(conn) // Saw has logged it
+		return
+	}
+	select {
+	case p.slots <- struct{}{}:
+	default:
+		p.log.Deny("connect to "+to.String(), fmt.Sprintf("%d connections are open already", maxConnections), "")
+		reset(conn)
+		return
+	}
+	p.unheard.Add(1)
+	heard := sync.OnceFunc(p.unheard.Done)
+	done := sync.OnceFunc(func() { heard(); <-p.slots })
+	if to.rules[0].IsHTTP() {
+		go p.web.take(&webConn{Conn: conn, to: to, done: done})
+	} else {
+		go func() { defer done(); p.relay(conn, to, heard) }()
+	}
+}
+
+// Finish waits until what an ended workload had sent is passed on or logged.
+func (p *Proxy) Finish() {
+	finished := make(chan struct{})
+	go func() { p.unheard.Wait(); close(finished) }()
+	select {
+	case <-finished:
+	case <-time.After(lastWords):
+	}
+}
+
+func reset(conn *net.TCPConn) {
+	_ = conn.SetLinger(0)
+	_ = conn.Close()
+}
+
+// A denial is an error that is in the log, and that the workload may read.
+type denial struct{ tried, rule, flag string }
+
+func (d *denial) Error() string {
+	text := "cloister: denied: " + d.tried + ": " + d.rule
+	if d.flag != "" {
+		text += " (allow with " + d.flag + ")"
+	}
+	return text
+}
+
+func (p *Proxy) deny(tried, rule, flag string) error {
+	p.log.Deny(tried, rule, flag)
+	return &denial{tried, rule, flag}
+}
+
+// allowFlag is empty unless e is valid, so that no text of the workload's gets into
+// a line that a person will paste into a shell.
+func allowFlag(e manifest.Egress) string {
+	if e.Validate() != nil || strings.Contains(e.Host, "*") {
+		return ""
+	}
+	if strings.ContainsAny(e.String(), " [") {
+		return "--allow '" + e.String() + "'"
+	}
+	return "--allow " + e.String()
+}
+
+func destinationFlag(hostPort string) string {
+	e, err := manifest.ParseEgress(hostPort)
+	if err != nil {
+		return ""
+	}
+	return allowFlag(e)
+}
+
+// dial connects to an upstream, through the agent and the host.
+func (p *Proxy) dial(to wire.Destination) (net.Conn, error) {
+	conn, err := p.dialAgent()
+	if err != nil {
+		return nil, err
+	}
+	var reach [1]byte
+	if _, err := conn.Write(to.Append(nil)); err == nil {
+		_, _ = io.ReadFull(conn, reach[:])
+	}
+	rule, flag := "the host could not connect", ""
+	switch wire.Reach(reach[0]) {
+	case wire.Reached:
+		return conn, nil
+	case wire.CapMet:
+		_ = conn.Close()
+		return nil, &denial{tried: "connect to " + to.String(), rule: "the run's byte cap is met"} // the agent has logged it
+	case wire.NotListed:
+		rule = "the host's list does not allow it"
+	case wire.NotPublic:
+		rule, flag = "the host found no public address for it", "--allow-map "+to.String()+"=ADDRESS:PORT"
+	case wire.NoSuchName:
+		rule = "the host could not resolve the name"
+	case wire.ProxyFailed:
+		rule = "the host's upstream proxy refused, or could not be reached"
+	}
+	_ = conn.Close()
+	return nil, p.deny("connect to "+to.String(), rule, flag)
+}
+
+func isDenial(err error) bool {
+	_, ok := errors.AsType[*denial](err)
+	return ok
+}

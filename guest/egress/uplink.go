@@ -1,0 +1,160 @@
+//go:build linux && amd64
+
+package egress
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/cloister/cloister/attest/activity"
+	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/guest/wire"
+)
+
+// lastWords is how long the host gets to take what an ended workload had sent.
+const lastWords = 5 * time.Second
+
+// An uplink carries the proxy's connections to the host.
+type uplink struct {
+	rules            []manifest.Egress
+	dialHost         func() (net.Conn, error)
+	log              *activity.Recorder
+	upload, download allowance
+	// slots bounds the agent's memory, of which each stream may hold a megabyte.
+	slots chan struct{}
+}
+
+func newUplink(m *manifest.Manifest, dialHost func() (net.Conn, error), log *activity.Recorder) *uplink {
+	return &uplink{
+		rules: m.Destinations(), dialHost: dialHost, log: log,
+		upload:   allowance{limit: m.Network.MaxUpload, verb: "send to", flag: "--max-upload"},
+		download: allowance{limit: m.Network.MaxDownload, verb: "receive from", flag: "--max-download"},
+		slots:    make(chan struct{}, min(max(m.Limits.Memory>>23, 32), 256)),
+	}
+}
+
+// serve starts to carry requests. stop is for when the proxy has ended, and
+// returns when every connection is in the log.
+func (u *uplink) serve(requests net.Listener) (stop func()) {
+	ctx, abandon := context.WithCancel(context.Background())
+	var sending, open sync.WaitGroup
+	sending.Go(func() {
+		for {
+			conn, err := requests.Accept()
+			if err != nil {
+				return
+			}
+			sending.Add(1)
+			open.Go(func() { u.carry(ctx, conn, sync.OnceFunc(sending.Done)) })
+		}
+	})
+	return func() {
+		_ = requests.Close()
+		defer time.AfterFunc(lastWords, abandon).Stop()
+		sending.Wait()
+		abandon()
+		open.Wait()
+	}
+}
+
+// carry calls sent once nothing more will go to the host.
+func (u *uplink) carry(ctx context.Context, local net.Conn, sent func()) {
+	defer sent()
+	defer func() { _ = local.Close() }()
+	to, err := wire.ReadDestination(local)
+	rules := manifest.Match(u.rules, to.Host, to.Port)
+	if err != nil || len(rules) == 0 {
+		_, _ = local.Write([]byte{byte(wire.NotListed)})
+		return
+	}
+	up, down := &meter{allowance: &u.upload, to: to, log: u.log}, &meter{allowance: &u.download, to: to, log: u.log}
+	if up.spent() || down.spent() {
+		_, _ = local.Write([]byte{byte(wire.CapMet)})
+		return
+	}
+	select {
+	case u.slots <- struct{}{}:
+		defer func() { <-u.slots }()
+	case <-ctx.Done():
+		return
+	}
+	stream, err := u.dialHost()
+	if err != nil {
+		return
+	}
+	defer func() { _ = stream.Close() }()
+	defer context.AfterFunc(ctx, func() { _ = stream.SetDeadline(time.Now()); _ = local.Close() })()
+	reach := []byte{byte(wire.Unreachable)}
+	if _, err := stream.Write(to.Append([]byte{wire.ServiceEgress})); err == nil {
+		_, _ = io.ReadFull(stream, reach)
+	}
+	if _, _ = local.Write(reach); wire.Reach(reach[0]) != wire.Reached {
+		return
+	}
+	up.from, down.from = local, stream
+	relay(local, stream, up, down, sent)
+	u.log.Connect(activity.Connection{To: to.String(), HostVisible: rules[0].HostVisible, Count: 1, Sent: up.count, Received: down.count})
+}
+
+// relay copies both ways. A failure in one direction ends both.
+func relay(local, stream net.Conn, up, down io.Reader, sent func()) {
+	abort := func() { _ = local.Close(); _ = stream.Close() }
+	var uploading sync.WaitGroup
+	uploading.Go(func() {
+		defer sent()
+		if wire.SendChunks(stream, up) != nil {
+			abort()
+		}
+	})
+	if _, err := io.CopyBuffer(struct{ io.Writer }{local}, down, make([]byte, 128<<10)); err != nil {
+		abort()
+		_, _ = io.Copy(io.Discard, stream) // or what is on its way would stay in memory
+	} else if half, ok := local.(*net.UnixConn); ok {
+		_ = half.CloseWrite()
+	}
+	uploading.Wait()
+}
+
+// An allowance is the cap on one direction, for all connections together.
+type allowance struct {
+	limit      int64
+	used       atomic.Int64
+	verb, flag string
+}
+
+// A meter reads one direction of one connection, and not a byte past the cap.
+type meter struct {
+	*allowance
+	from  io.Reader
+	count int64
+	to    wire.Destination
+	log   *activity.Recorder
+}
+
+func (m *meter) Read(p []byte) (int, error) {
+	n, err := m.from.Read(p)
+	if over := m.used.Add(int64(n)) - m.limit; m.limit > 0 && over > 0 && n > 0 {
+		m.deny()
+		n, err = n-int(min(over, int64(n))), errors.New("the cap is met")
+	}
+	m.count += int64(n)
+	return n, err
+}
+
+func (m *meter) spent() bool {
+	spent := m.limit > 0 && m.used.Load() >= m.limit
+	if spent {
+		m.deny()
+	}
+	return spent
+}
+
+func (m *meter) deny() {
+	m.log.Deny(m.verb+" "+m.to.String(), fmt.Sprintf("the run's cap of %d bytes is met", m.limit), fmt.Sprintf("%s %dK", m.flag, m.limit>>9+1))
+}

@@ -95,7 +95,7 @@ func (c *Client) open(ctx context.Context, job Job, mode wire.Mode, r *Result) (
 	if err != nil {
 		return nil, fmt.Errorf("launch: %w", err)
 	}
-	r.VMM, r.Accel = vm.VMM(), vm.Accel()
+	r.VMM, r.Accel, r.Restored = vm.VMM(), vm.Accel(), host.Restored(vm)
 
 	sb, err := p.enter(ctx, vm, r)
 	if err != nil {
@@ -142,7 +142,7 @@ func (sb *sandbox) finish(ctx context.Context, r *Result) error {
 	r.begin(&r.Phases.Execute)
 	exit, err := sb.execute(ctx, r)
 	if errors.Is(err, errOverdue) {
-		return r.record(wire.Exit{Outcome: wire.TimedOut}, sb.job.Limits.Timeout)
+		return r.recordExit(wire.Exit{Outcome: wire.TimedOut}, sb.manifest.Limits)
 	}
 	if err != nil {
 		return fmt.Errorf("execute: %w", err)

@@ -39,6 +39,9 @@ func (s *session) buildRoot(spec confine.Spec) error {
 		return err
 	}
 	options = fmt.Sprintf("lowerdir=%s/%s,upperdir=%[3]s/upper,workdir=%[3]s/work", imageDir, wire.DiskRoot, scratchDir)
+	if len(s.manifest.Writable) > 0 {
+		options += ",metacopy=on" // so that handOver copies no file's content
+	}
 	if err := sys.Mount("overlay", rootDir, noPrivilege, options); err != nil {
 		return err
 	}
@@ -53,7 +56,12 @@ func (s *session) buildRoot(spec confine.Spec) error {
 			return err
 		}
 	}
-	for _, dir := range []string{"/sandbox", "/out", "/tmp"} {
+	for _, dir := range s.manifest.Writable {
+		if err := handOver(dir, spec); err != nil {
+			return err
+		}
+	}
+	for _, dir := range ownFolders {
 		if err := bindScratch(dir, spec); err != nil {
 			return err
 		}
@@ -61,10 +69,6 @@ func (s *session) buildRoot(spec confine.Spec) error {
 	furnish(root, spec)
 	return mountSecrets(rootDir+"/run/secrets", secrets, spec)
 }
-
-// lockRoot makes read-only all that the manifest does not call writable. Until
-// then the agent may add files of its own below rootDir.
-func (s *session) lockRoot(*confine.Spec) error { return nil }
 
 // forceFolder makes name safe to mount on, whatever the image has there.
 func forceFolder(root *os.Root, name string) error {
@@ -92,7 +96,7 @@ func bindScratch(dir string, spec confine.Spec) error {
 // the way, the workload goes without.
 func furnish(root *os.Root, spec confine.Spec) {
 	_ = root.Chmod("tmp", fs.ModeSticky|0o777)
-	for _, dir := range []string{homeDir, spec.Dir} {
+	for _, dir := range append([]string{spec.Dir}, spec.Writable...) {
 		dir = strings.TrimPrefix(dir, "/")
 		// An input may be about to create the working directory.
 		if _, err := root.Lstat(dir); errors.Is(err, fs.ErrNotExist) && !strings.HasPrefix(dir, "sandbox/") {
@@ -100,7 +104,9 @@ func furnish(root *os.Root, spec confine.Spec) {
 			_ = root.Lchown(dir, spec.UID, spec.GID)
 		}
 	}
-	_ = root.Lchown(strings.TrimPrefix(homeDir, "/"), spec.UID, spec.GID)
+	for _, home := range spec.Writable {
+		_ = root.Lchown(strings.TrimPrefix(home, "/"), spec.UID, spec.GID)
+	}
 	_ = root.Mkdir("etc", 0o755)
 	_ = root.Remove("etc/hosts")
 	_ = writeNew(root, "etc/hosts", 0o644, strings.NewReader("127.0.0.1 localhost "+confine.Hostname+"\n::1 localhost\n"))

@@ -10,6 +10,7 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/cloister/cloister/guest/confine"
 	"github.com/cloister/cloister/guest/wire"
@@ -31,6 +32,9 @@ func (s *session) workload(image wire.ImageConfig) (confine.Spec, error) {
 		UID:      unprivileged(image.UID),
 		GID:      unprivileged(image.GID),
 		PIDs:     m.Limits.PIDs,
+		CPUTime:  time.Duration(m.Limits.CPUTimeMS) * time.Millisecond,
+		Writable: []string{homeDir},
+		Deny:     s.activity.Deny,
 		Stdin:    m.Interactive,
 		Terminal: m.Terminal,
 		Size:     s.job.Size,
@@ -53,6 +57,10 @@ func (s *session) workload(image wire.ImageConfig) (confine.Spec, error) {
 		if name, value, ok := strings.Cut(pair, "="); ok {
 			env[name] = value
 		}
+	}
+	// The image may name a home of its own. The owner's variables open nothing.
+	if home := path.Clean(env["HOME"]); home != homeDir && (home == "/root" || path.Dir(home) == "/home") {
+		spec.Writable = append(spec.Writable, home)
 	}
 	for _, v := range m.Env {
 		value, err := s.open(v.Value, fmt.Sprintf("the value of %q", v.Name))

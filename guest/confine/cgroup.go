@@ -7,15 +7,20 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/cloister/cloister/guest/internal/sys"
 )
 
+// A cgroup is the path of one.
+type cgroup string
+
 const (
-	cgroupRoot = "/cgroup"
-	cgroupDir  = cgroupRoot + "/workload"
+	cgroupRoot cgroup = "/cgroup"
+	// workload has the limits. Each command has a plain cgroup below it.
+	workload = cgroupRoot + "/workload"
 
 	// agentReserve is kept from the workload, so that the agent can outlive it.
 	agentReserve = 24 << 20
@@ -23,29 +28,47 @@ const (
 )
 
 // makeCgroup gives the workload what memory is left now that its inputs are in.
-func makeCgroup(pids int) (*os.File, error) {
+func makeCgroup(pids int) error {
 	memory := countIn("/proc/meminfo", "MemAvailable:")<<10 - agentReserve
 	if memory < minMemory {
-		return nil, errors.New("the guest has no memory left for the workload: raise --memory")
+		return errors.New("the guest has no memory left for the workload: raise --memory")
 	}
-	if err := sys.Mount("cgroup2", cgroupRoot, unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, ""); err != nil {
-		return nil, err
+	if err := sys.Mount("cgroup2", string(cgroupRoot), unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, ""); err != nil {
+		return err
 	}
-	err := errors.Join(
+	return errors.Join(
 		// With cpu on, the agent competes with the workload as a whole.
-		sys.Set(cgroupRoot+"/cgroup.subtree_control", "+cpu +memory +pids"),
-		os.Mkdir(cgroupDir, 0o755),
-		sys.Set(cgroupDir+"/memory.max", strconv.FormatInt(memory, 10)),
-		sys.Set(cgroupDir+"/memory.oom.group", "1"),
-		sys.Set(cgroupDir+"/pids.max", strconv.Itoa(pids)),
+		cgroupRoot.set("cgroup.subtree_control", "+cpu +memory +pids"),
+		os.Mkdir(string(workload), 0o755),
+		workload.set("memory.max", strconv.FormatInt(memory, 10)),
+		workload.set("memory.oom.group", "1"),
+		workload.set("pids.max", strconv.Itoa(pids)),
 	)
-	if err != nil {
-		return nil, err
-	}
-	return os.Open(cgroupDir)
 }
 
-func cgroupCount(file, key string) int64 { return countIn(cgroupDir+"/"+file, key) }
+// create makes g and opens it.
+func (g cgroup) create() (int, error) {
+	if err := os.Mkdir(string(g), 0o755); err != nil {
+		return 0, err
+	}
+	return unix.Open(string(g), unix.O_PATH|unix.O_CLOEXEC, 0)
+}
+
+// remove succeeds once g is empty.
+func (g cgroup) remove() bool { return unix.Rmdir(string(g)) == nil }
+
+// kill leaves no time for a fork to escape. It fails only if g is gone.
+func (g cgroup) kill() { _ = g.set("cgroup.kill", "1") }
+
+func (g cgroup) cpuTime() time.Duration {
+	return time.Duration(g.count("cpu.stat", "usage_usec")) * time.Microsecond
+}
+
+func (g cgroup) oomKills() int64 { return g.count("memory.events", "oom_kill") }
+
+func (g cgroup) set(file, value string) error { return sys.Set(string(g)+"/"+file, value) }
+
+func (g cgroup) count(file, key string) int64 { return countIn(string(g)+"/"+file, key) }
 
 // countIn returns the number that follows key in a file of the kernel's, or the
 // file's first number if key is empty. It returns 0 if there is none.

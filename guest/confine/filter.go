@@ -4,6 +4,7 @@ package confine
 
 import (
 	"slices"
+	"sync"
 
 	"golang.org/x/sys/unix"
 )
@@ -14,6 +15,7 @@ const (
 	numberAt = 0
 	archAt   = 4
 	arg0At   = 16
+	arg1At   = 24
 	arg2At   = 32
 )
 
@@ -22,28 +24,47 @@ const namespaceFlags = unix.CLONE_NEWNS | unix.CLONE_NEWCGROUP | unix.CLONE_NEWU
 
 type program = []unix.SockFilter
 
-// filter returns the seccomp allow-list. Any other call fails with ENOSYS, which
-// makes a C library fall back: from clone3, whose flags a filter cannot read, to
-// clone. The kernel skips the filter for calls allowed whatever their arguments.
+// filter returns the seccomp allow-list. Any other call is put to the agent, which
+// records and refuses it. The kernel skips the filter for calls that are allowed
+// whatever their arguments, so neither costs those anything.
 func filter() program {
-	allow := verdict(unix.SECCOMP_RET_ALLOW)
+	allow, refuse := verdict(unix.SECCOMP_RET_ALLOW), verdict(unix.SECCOMP_RET_USER_NOTIF)
 	p := slices.Concat(
 		// The 32-bit ABI numbers its calls differently. x32 matches no number below.
 		load(archAt), unless(unix.AUDIT_ARCH_X86_64, verdict(unix.SECCOMP_RET_KILL_PROCESS)),
 		load(numberAt),
-		when(unix.SYS_CLONE, load(arg0At), whenAny(namespaceFlags, fail(unix.EPERM)), allow),
-		when(unix.SYS_SOCKETPAIR, load(arg0At), when(unix.AF_UNIX, allow), fail(unix.EAFNOSUPPORT)),
+		when(unix.SYS_CLONE, load(arg0At), whenAny(namespaceFlags, refuse), allow),
+		// A listener of the workload's own could overrule this filter's.
+		when(unix.SYS_SECCOMP, load(arg1At), whenAny(unix.SECCOMP_FILTER_FLAG_NEW_LISTENER, refuse), allow),
+		when(unix.SYS_SOCKETPAIR, load(arg0At), when(unix.AF_UNIX, allow), refuse),
 		when(unix.SYS_SOCKET, load(arg0At),
 			when(unix.AF_UNIX, allow), when(unix.AF_INET, allow), when(unix.AF_INET6, allow),
 			// getaddrinfo and getifaddrs list interfaces this way.
-			when(unix.AF_NETLINK, load(arg2At), when(unix.NETLINK_ROUTE, allow), fail(unix.EPROTONOSUPPORT)),
-			fail(unix.EAFNOSUPPORT)),
+			when(unix.AF_NETLINK, load(arg2At), when(unix.NETLINK_ROUTE, allow), refuse),
+			refuse),
 	)
-	for _, number := range allowed {
-		p = append(p, when(number, allow)...)
+	for _, number := range absent {
+		p = append(p, when(number, fail(unix.ENOSYS))...)
 	}
-	return append(p, fail(unix.ENOSYS)...)
+	// Runs of consecutive numbers keep the filter short, and so quick to install.
+	for numbers := slices.Sorted(slices.Values(allowed)); len(numbers) > 0; {
+		n := 1
+		for n < len(numbers) && numbers[n] == numbers[n-1]+1 {
+			n++
+		}
+		p = append(p, whenWithin(numbers[0], numbers[n-1], allow)...)
+		numbers = numbers[n:]
+	}
+	return append(p, refuse...)
 }
+
+// filterCode has each instruction of the filter as the kernel reads it.
+var filterCode = sync.OnceValue(func() (code []uint64) {
+	for _, i := range filter() {
+		code = append(code, uint64(i.Code)|uint64(i.Jt)<<16|uint64(i.Jf)<<24|uint64(i.K)<<32)
+	}
+	return code
+})
 
 func load(offset uint32) program {
 	return program{{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, K: offset}}
@@ -65,4 +86,11 @@ func unless(k uint32, body program) program {
 
 func whenAny(bits uint32, body program) program {
 	return append(program{{Code: unix.BPF_JMP | unix.BPF_JSET | unix.BPF_K, K: bits, Jf: uint8(len(body))}}, body...)
+}
+
+func whenWithin(low, high uint32, body program) program {
+	return append(program{
+		{Code: unix.BPF_JMP | unix.BPF_JGT | unix.BPF_K, K: high, Jt: uint8(len(body) + 1)},
+		{Code: unix.BPF_JMP | unix.BPF_JGE | unix.BPF_K, K: low, Jf: uint8(len(body))},
+	}, body...)
 }

@@ -3,26 +3,28 @@
 package confine
 
 import (
-	"runtime"
+	"net"
+	"net/netip"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
 
-// inNewNetwork calls f on a thread that has a new network namespace to itself.
-func inNewNetwork(f func() error) error {
-	done := make(chan error, 1)
-	go func() {
-		runtime.LockOSThread() // and never unlocked, so no other goroutine gets it
-		err := unix.Unshare(unix.CLONE_NEWNET)
-		if err == nil {
-			err = raiseLoopback()
+// Dial connects to a port on the workload's loopback.
+func (b *Box) Dial(port uint16) (conn net.Conn, err error) {
+	err = b.within(unix.CLONE_NEWNET, func() (err error) {
+		// Given one literal address, Go makes the socket on the caller's thread.
+		for _, addr := range []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()} {
+			var failed error
+			if conn, failed = net.DialTimeout("tcp", netip.AddrPortFrom(addr, port).String(), 10*time.Second); failed == nil {
+				return nil
+			} else if err == nil {
+				err = failed
+			}
 		}
-		if err == nil {
-			err = f()
-		}
-		done <- err
-	}()
-	return <-done
+		return err
+	})
+	return conn, err
 }
 
 func raiseLoopback() error {

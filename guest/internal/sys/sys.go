@@ -37,3 +37,22 @@ func Set(path, value string) error {
 	_, err = f.WriteString(value)
 	return errors.Join(err, f.Close())
 }
+
+// OpenFolder returns an O_PATH descriptor for dir as a process whose root is root
+// would find it, so no link leads out.
+func OpenFolder(root, dir string) (int, error) {
+	const flags = unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC
+	top, err := unix.Open(root, flags, 0)
+	if err != nil {
+		return 0, &os.PathError{Op: "open", Path: root, Err: err}
+	}
+	defer func() { _ = unix.Close(top) }()
+	for {
+		fd, err := unix.Openat2(top, dir, &unix.OpenHow{Flags: flags, Resolve: unix.RESOLVE_IN_ROOT | unix.RESOLVE_NO_MAGICLINKS})
+		if err == nil {
+			return fd, nil
+		} else if !errors.Is(err, unix.EAGAIN) && !errors.Is(err, unix.EINTR) {
+			return 0, &os.PathError{Op: "open", Path: dir, Err: err}
+		}
+	}
+}

@@ -14,6 +14,11 @@ import (
 	"github.com/cloister/cloister/guest/wire"
 )
 
+const (
+	wrongMode    = "its mode is not the one that the manifest commits to"
+	wrongContent = "its content is not what the manifest commits to; did it change while the VM started?"
+)
+
 // receiveInputs unpacks the manifest's inputs into dir. The owner may be the
 // adversary of whoever approved the manifest, so each is held to its commitment.
 func (s *session) receiveInputs(dir string, uid, gid int) error {
@@ -23,19 +28,19 @@ func (s *session) receiveInputs(dir string, uid, gid int) error {
 	}
 	defer func() { _ = root.Close() }()
 	u := unpacker{root: root, uid: uid, gid: gid, parents: map[string]bool{".": true}}
-	for _, input := range s.manifest.Inputs {
+	for i, input := range s.manifest.Inputs {
 		name, err := s.open(input.Name, "an input's name")
 		if err != nil {
 			return err
 		}
-		if err := s.receiveInput(u, name, input); err != nil {
+		if err := s.receiveInput(u, name, input, s.released.inputKeys[i]); err != nil {
 			return fmt.Errorf("input %q: %w", name, err)
 		}
 	}
 	return nil
 }
 
-func (s *session) receiveInput(u unpacker, name string, input manifest.Input) error {
+func (s *session) receiveInput(u unpacker, name string, input manifest.Input, key []byte) error {
 	want, err := s.open(input.Content, "its digest")
 	if err != nil {
 		return err
@@ -46,15 +51,18 @@ func (s *session) receiveInput(u unpacker, name string, input manifest.Input) er
 	if err := u.makeParent(path.Dir(name)); err != nil {
 		return err
 	}
+	if input.IsSealed() {
+		return s.receiveSealed(u, name, input, key, want)
+	}
 	var tree manifest.Tree
 	err = s.conn.ReceiveTree(s.manifest.Limits.Disk, wire.Digesting(&tree, func(e wire.Entry, content io.Reader) error {
 		if e.Path == "." && (e.Kind == manifest.Executable) != input.Executable {
-			return refuse("its mode is not the one that the manifest commits to")
+			return refuse(wrongMode)
 		}
 		return u.create(path.Join(name, e.Path), e, content)
 	}))
 	if err == nil && tree.Sum() != want {
-		return refuse("its content is not what the manifest commits to; did it change while the VM started?")
+		return refuse(wrongContent)
 	}
 	return err
 }

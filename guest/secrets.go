@@ -10,74 +10,95 @@ import (
 	"github.com/cloister/cloister/guest/wire"
 )
 
-// released holds secrets by name, apart by how they may be delivered.
+// released holds secrets, apart by how they may be delivered.
 type released struct {
+	// files and headers are by name.
 	files, headers map[string][]byte
-	records        []wire.SignedRecord
+	// inputKeys opens sealed inputs, by their index in the manifest.
+	inputKeys map[int][]byte
+	records   []wire.SignedRecord
 }
 
 // receiveSecrets answers one challenge of each broker, and keeps every secret
 // that the manifest names. A workload never starts with only some of them.
 func (s *session) receiveSecrets() error {
-	owed := make(map[manifest.Bytes32][]manifest.Secret)
-	for _, secret := range s.manifest.Secrets {
-		owed[secret.Broker] = append(owed[secret.Broker], secret)
-	}
-	files, headers := make(map[string][]byte), make(map[string][]byte)
-	for len(owed) > 0 {
+	got := released{files: map[string][]byte{}, headers: map[string][]byte{}, inputKeys: map[int][]byte{}}
+	for owing := s.manifest.Brokers(); len(owing) > 0; {
 		var challenge wire.Challenge
 		if err := s.conn.Receive(&challenge); err != nil {
 			return err
 		}
-		wanted, ok := owed[challenge.Broker]
-		if !ok {
+		i := slices.Index(owing, challenge.Broker)
+		if i < 0 {
 			return refuse("the manifest wants no secret from this broker")
 		}
-		delete(owed, challenge.Broker)
-		grants, err := s.answer(challenge)
+		owing = slices.Delete(owing, i, i+1)
+		grants, record, err := s.answer(challenge)
 		if err != nil {
 			return err
 		}
-		for _, secret := range wanted {
-			delivery, values := wire.Delivery(s.manifest.Delivery(secret.Name)), headers
-			if delivery == wire.AsFile {
-				values = files
-			}
-			if values[secret.Name], err = granted(secret, delivery, grants); err != nil {
-				return err
-			}
+		if err := got.keep(s.manifest, challenge.Broker, grants); err != nil {
+			return err
 		}
+		got.records = append(got.records, record)
 	}
-	s.released.files, s.released.headers = files, headers
+	s.released = got
 	return nil
 }
 
-func (s *session) answer(challenge wire.Challenge) ([]wire.Grant, error) {
+// keep takes from grants all that m wants of broker, and nothing else.
+func (r released) keep(m *manifest.Manifest, broker manifest.Bytes32, grants []wire.Grant) (err error) {
+	for _, secret := range m.Secrets {
+		if secret.Broker != broker {
+			continue
+		}
+		delivery, values := wire.Delivery(m.Delivery(secret.Name)), r.headers
+		if delivery == wire.AsFile {
+			values = r.files
+		} else {
+			r.files[secret.Name] = []byte(manifest.Placeholder(secret.Name))
+		}
+		if values[secret.Name], err = granted(secret, delivery, grants); err != nil {
+			return err
+		}
+	}
+	for i, in := range m.Inputs {
+		if in.Sealed.Broker != broker {
+			continue
+		}
+		if r.inputKeys[i], err = granted(manifest.Secret{Name: in.Sealed.Key}, wire.AsInputKey(i), grants); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *session) answer(challenge wire.Challenge) (grants []wire.Grant, record wire.SignedRecord, err error) {
 	evidence, _, err := s.attester(s.public.BindRelease(challenge))
 	if err != nil {
-		return nil, err
+		return nil, record, err
 	}
 	if err := s.conn.Send(&wire.Evidence{Evidence: evidence}); err != nil {
-		return nil, err
+		return nil, record, err
 	}
 	var release wire.Release
 	if err := s.conn.Receive(&release); err != nil {
-		return nil, err
+		return nil, record, err
 	}
-	grants, err := release.Open(s.digest, challenge, s.encryption)
+	// The record goes into the receipt, and the release's signature does not cover it.
+	if grants, err = release.Open(s.digest, challenge, s.encryption); err == nil {
+		_, err = release.Record.OpenFor(s.digest, challenge, s.public)
+	}
 	if err != nil {
-		return nil, refuse(err.Error())
+		return nil, record, refuse(err.Error())
 	}
-	s.released.records = append(s.released.records, release.Record)
-	return grants, nil
+	return grants, release.Record, nil
 }
 
 func granted(secret manifest.Secret, delivery wire.Delivery, grants []wire.Grant) ([]byte, error) {
-	i := slices.IndexFunc(grants, func(g wire.Grant) bool { return g.Name == secret.Name })
+	i := slices.IndexFunc(grants, func(g wire.Grant) bool { return g.Name == secret.Name && g.Delivery == delivery })
 	switch {
 	case i < 0:
-		return nil, refuse(fmt.Sprintf("secret %q was not released", secret.Name))
-	case grants[i].Delivery != delivery:
 		return nil, refuse(fmt.Sprintf("secret %q was not released for delivery as %q", secret.Name, delivery))
 	case secret.Value != manifest.Commitment{} && secret.Value != grants[i].Secret.Commitment():
 		return nil, refuse(fmt.Sprintf("secret %q is not the one that the manifest commits to", secret.Name))

@@ -128,6 +128,7 @@ func TestSecrets(t *testing.T) {
 		grant  wire.Grant
 	}{
 		"":                          {broker, brokerKey, good},
+		"another release":           {broker, brokerKey, good},
 		"no secret from this":       {forger, forgerKey, good},
 		"not signed by":             {broker, forgerKey, good},
 		`"salt" was not released`:   {broker, brokerKey, wire.Grant{Name: "other", Delivery: wire.AsFile, Secret: value}},
@@ -136,12 +137,31 @@ func TestSecrets(t *testing.T) {
 	} {
 		s, owner := newSession(t, &manifest.Manifest{Secrets: []manifest.Secret{{Name: "salt", Broker: broker, Value: value.Commitment()}}})
 		release, err := wire.SealRelease(c.signer, s.digest, manifest.Bytes32{1}, s.public, []wire.Grant{c.grant})
+		check(t, err)
+		record := wire.Record{Manifest: s.digest, Nonce: manifest.Bytes32{1}, Guest: s.public.Signing}
+		if want == "another release" {
+			record.Nonce[0]++
+		}
+		release.Record, err = wire.SignRecord(c.signer, record)
 		check(t, errors.Join(err, owner.Send(&wire.Challenge{Broker: c.named, Nonce: manifest.Bytes32{1}}), owner.Send(release)))
 		err = s.receiveSecrets()
 		secrets := s.released.files
 		wantRefusal(t, err, want)
 		if (want == "") != (string(secrets["salt"]) == "pepper") {
 			t.Errorf("%q: got secrets %q", want, secrets)
+		}
+	}
+}
+
+func TestAHeaderIsNeverAFile(t *testing.T) {
+	broker := manifest.Bytes32{1}
+	m := &manifest.Manifest{Secrets: []manifest.Secret{{Name: "token", Broker: broker}}}
+	m.Network.Credentials = []manifest.Credential{{Secret: "token", Host: "api.example"}}
+	for delivery, want := range map[wire.Delivery]string{"header:api.example": "", "header:other.example": "not released for", wire.AsFile: "not released for"} {
+		r := released{files: map[string][]byte{}, headers: map[string][]byte{}}
+		wantRefusal(t, r.keep(m, broker, []wire.Grant{{Name: "token", Delivery: delivery, Secret: manifest.Opening{Value: []byte("real")}}}), want)
+		if string(r.files["token"]) != manifest.Placeholder("token") || (string(r.headers["token"]) == "real") != (want == "") {
+			t.Errorf("%s: kept %q and %q", delivery, r.files, r.headers)
 		}
 	}
 }

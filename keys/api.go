@@ -38,6 +38,11 @@ var operations = map[string]operation{
 	"remove_version": {scope: ScopeWrite, run: unary((*Broker).removeVersion)},
 	"set_policy":     {scope: ScopeAdmin, run: unary((*Broker).setPolicy)},
 
+	"create_key": {scope: ScopeAdmin, run: unary((*Broker).createKey)},
+	"public_key": {scope: ScopeRead, run: unary((*Broker).publicKey)},
+	"unseal":     {scope: ScopeAdmin, run: unary((*Broker).unseal)},
+	"jwks":       {scope: ScopeRead, run: unary((*Broker).jwks)},
+
 	"tokens":       {scope: ScopeAdmin, run: unary((*Broker).tokens)},
 	"create_token": {scope: ScopeAdmin, run: unary((*Broker).createToken)},
 	"revoke_token": {scope: ScopeAdmin, run: unary((*Broker).revokeToken)},

@@ -106,7 +106,7 @@ func (b *Broker) Put(ctx context.Context, name string, value manifest.Opening, p
 	b.mu.Lock()
 	b.judges[id] = j
 	b.mu.Unlock()
-	_, err := b.create(ctx, name, value, id, nil)
+	_, err := b.create(ctx, Secret{Name: name, Policy: id}, value, nil)
 	return err
 }
 

@@ -248,3 +248,42 @@ func TestBroker(t *testing.T) {
 		}
 	}
 }
+
+func TestAPolicyFixesTheDelivery(t *testing.T) {
+	t.Parallel()
+	remote, local := served(t), embedded(t)
+	for _, x := range []*exchange{remote, local} {
+		x.put("file", anyJob())
+		x.put("header", policyText(goodMeasurement, "manifest: any\nrelease: {delivery: 'header:API.example'}"))
+	}
+	for _, c := range []struct {
+		secret, host string
+		roots        [][]byte
+		allowed      bool
+	}{
+		{"file", "", nil, true},
+		{"file", "api.example", nil, false},
+		{"header", "api.example", nil, true},
+		{"header", "", nil, false},
+		{"header", "evil.example", nil, false},
+		{"header", "api.example", [][]byte{{1}}, false},
+	} {
+		for _, x := range []*exchange{remote, local} {
+			g, want := newGuest(x.broker.Key(), c.secret), wire.AsFile
+			if m := g.job.Manifest; c.host != "" {
+				m.Egress, want = []manifest.Egress{{Host: c.host, Port: 443}}, wire.Delivery("header:"+c.host)
+				m.Network = manifest.Network{Roots: c.roots, Credentials: []manifest.Credential{{Secret: c.secret, Host: c.host, Header: "authorization"}}}
+			}
+			challenge := must(x.broker.Challenge(t.Context()))
+			release, err := x.broker.Release(t.Context(), g.answer(challenge))
+			// The owner of a local secret chooses.
+			if !c.allowed && x == remote {
+				if !failed(err, "release_delivery") {
+					t.Errorf("%+v: got %v", c, err)
+				}
+			} else if err != nil || must(release.Open(g.digest(), challenge, g.key))[0].Delivery != want {
+				t.Errorf("%+v: not delivered as %s: %v", c, want, err)
+			}
+		}
+	}
+}

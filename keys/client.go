@@ -8,9 +8,12 @@ import (
 	"fmt"
 	"io"
 
+	"filippo.io/age"
+
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/keys/internal/files"
+	"github.com/cloister/cloister/keys/seal"
 	"github.com/cloister/cloister/policies"
 )
 
@@ -111,8 +114,50 @@ func (c *Client) Put(ctx context.Context, name string, value, policy []byte) (Se
 	return call[Secret](ctx, c, "put", secretRequest{Name: name, Value: value, Policy: policy})
 }
 
-// Rotate adds a version, which is released from now on.
+// CreateSealingKey stores the age identity given, or if that is nil makes one. With a
+// nil policy its files open in no guest, until SetPolicy.
+func (c *Client) CreateSealingKey(ctx context.Context, name string, given, policy []byte) (Secret, error) {
+	if given != nil && len(given) == 0 {
+		return Secret{}, checkValue(given)
+	}
+	return call[Secret](ctx, c, "create_key", secretRequest{Name: name, Kind: SealingKey, Value: given, Policy: policy})
+}
+
+// PublicKey returns the public half of a sealing key's current version.
+func (c *Client) PublicKey(ctx context.Context, name string) (seal.Key, error) {
+	text, err := call[string](ctx, c, "public_key", secretRequest{Name: name})
+	if err != nil {
+		return seal.Key{}, err
+	}
+	return seal.ParseKey(text)
+}
+
+// Unseal returns the key of the one file that h starts. It needs ScopeAdmin, and is logged.
+func (c *Client) Unseal(ctx context.Context, h *seal.Header) (age.Identity, error) {
+	key, err := call[[]byte](ctx, c, "unseal", h.Text)
+	if err != nil {
+		return nil, err
+	}
+	return age.NewInjectedFileKeyIdentity(key), nil
+}
+
+// CreateIdentity makes a workload identity. With a nil policy no guest gets it, until SetPolicy.
+func (c *Client) CreateIdentity(ctx context.Context, name string, terms IdentityTerms, policy []byte) (Secret, error) {
+	return call[Secret](ctx, c, "create_key", secretRequest{Name: name, Kind: Identity, Identity: terms, Policy: policy})
+}
+
+// JWKS returns the keys that sign an identity's tokens for guests on SEV-SNP and TDX,
+// or else those for simulated guests.
+func (c *Client) JWKS(ctx context.Context, name string, simulated bool) (json.RawMessage, error) {
+	return call[json.RawMessage](ctx, c, "jwks", jwksRequest{name, simulated})
+}
+
+// Rotate adds a version, which is released from now on. For a sealing key or an
+// identity a nil value has the broker make one.
 func (c *Client) Rotate(ctx context.Context, name string, value []byte) (Secret, error) {
+	if value != nil && len(value) == 0 {
+		return Secret{}, checkValue(value)
+	}
 	return call[Secret](ctx, c, "rotate", secretRequest{Name: name, Value: value})
 }
 

@@ -29,7 +29,6 @@ const (
 // The checks that a broker makes besides a policy's own.
 const (
 	checkNonce    = "nonce"
-	checkDelivery = "release_delivery"
 	checkReleases = "release_max"
 )
 

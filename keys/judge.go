@@ -71,6 +71,9 @@ func (b *Broker) judgeOf(r reader, s Secret) (*judge, error) {
 }
 
 func (b *Broker) policyText(r reader, s Secret) ([]byte, error) {
+	if s.Policy == "" {
+		return nil, fail(Refused, `secret %q has no policy yet, and so is released to nobody: "cloister keys policy --set" gives it one`, s.Name)
+	}
 	text, err := need[[]byte](r, keyOf(policyPrefix, b.caller.tenant, s.Name))
 	if err == nil && policyID(text) != s.Policy {
 		err = fmt.Errorf("the stored policy of %q is not its current one", s.Name)
@@ -94,13 +97,10 @@ func (j *judge) appraise(ctx context.Context, name string, evidence *attest.Evid
 // deliver returns the delivery that m wants for a secret, if the policy has the same.
 // The owner of a local secret wrote m, and so has chosen.
 func (j *judge) deliver(name string, m *manifest.Manifest) (wire.Delivery, error) {
-	wanted, allowed := m.Delivery(name), j.policy.Delivery()
-	if j.given || wanted == allowed {
-		return wire.Delivery(wanted), nil
+	if c := j.policy.JudgeDelivery(m, name); !c.OK && !j.given {
+		return "", refuseBy(name, fmt.Sprintf("its policy delivers it as %s, and the job wants %s", c.Expected, c.Actual), c)
 	}
-	return "", refuseBy(name, fmt.Sprintf("its policy delivers it as %q, and the job wants %q", allowed, wanted), attest.Check{
-		Name: checkDelivery, Expected: allowed, Actual: wanted, Hint: `see "delivery" under "release" in its policy`,
-	})
+	return wire.Delivery(m.Delivery(name)), nil
 }
 
 // refuseBy is a refusal by one of the broker's own checks of a secret's policy.

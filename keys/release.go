@@ -27,8 +27,34 @@ var errChanged = fail(Conflict, "a secret keeps changing; try again")
 // A held secret has been read from the store, and not yet judged.
 type held struct {
 	wire.Released
+	// value is a sealed file's key, and never the sealing key.
 	value manifest.Opening
-	judge *judge
+	// input is the delivery of such a key, and empty for any other secret.
+	input    wire.Delivery
+	identity IdentityTerms
+	judge    *judge
+}
+
+// A want is a secret that a manifest names, or the key of one of its inputs.
+type want struct {
+	name   string
+	input  wire.Delivery
+	sealed manifest.Sealing
+}
+
+func wants(m *manifest.Manifest, broker manifest.Bytes32) []want {
+	var all []want
+	for _, s := range m.Secrets {
+		if s.Broker == broker {
+			all = append(all, want{name: s.Name})
+		}
+	}
+	for i, in := range m.Inputs {
+		if in.Sealed.Broker == broker {
+			all = append(all, want{in.Sealed.Key, wire.AsInputKey(i), in.Sealed})
+		}
+	}
+	return all
 }
 
 // Needs implements Releaser.
@@ -117,8 +143,9 @@ func (b *Broker) decide(ctx context.Context, r Request, e *Entry) ([]held, *wire
 	expect := policies.Expect{ReportData: reportData[:], Job: &r.Job, Time: b.now()}
 
 	var grants []wire.Grant
-	for i, s := range secrets {
-		if !slices.ContainsFunc(secrets[:i], func(earlier held) bool { return earlier.judge == s.judge }) {
+	accepted := make(map[*judge]*attest.Result)
+	for _, s := range secrets {
+		if accepted[s.judge] == nil {
 			result, err := s.judge.appraise(ctx, s.Name, evidence, expect)
 			if result != nil {
 				e.Platform, e.Simulated, e.Measurement = result.Platform, result.Simulated, result.Claims.Measurement
@@ -126,18 +153,32 @@ func (b *Broker) decide(ctx context.Context, r Request, e *Entry) ([]held, *wire
 			if err != nil {
 				return nil, nil, err
 			}
+			accepted[s.judge] = result
 		}
-		delivery, err := s.judge.deliver(s.Name, r.Job.Manifest)
+		grant, err := b.grant(s, accepted[s.judge], r, e.Manifest)
 		if err != nil {
 			return nil, nil, err
 		}
-		grants = append(grants, wire.Grant{Name: s.Name, Delivery: delivery, Secret: s.value})
+		grants = append(grants, grant)
 	}
 	release, err := wire.SealRelease(b.key, e.Manifest, r.Nonce, r.Guest, grants)
 	if err != nil {
 		return nil, nil, fail(Invalid, "%v", err)
 	}
 	return secrets, release, nil
+}
+
+// grant is what a guest gets of a secret whose policy has accepted it.
+func (b *Broker) grant(s held, guest *attest.Result, r Request, digest manifest.Bytes32) (g wire.Grant, err error) {
+	if s.input != "" {
+		return wire.Grant{Name: s.Name, Delivery: s.input, Secret: s.value}, nil
+	}
+	g = wire.Grant{Name: s.Name, Secret: s.value}
+	if g.Delivery, err = s.judge.deliver(s.Name, r.Job.Manifest); err == nil && Kind(s.Kind) == Identity {
+		g.Secret = manifest.Opening{}
+		g.Secret.Value, err = b.mint(s, guest, r, digest)
+	}
+	return g, err
 }
 
 // hold reads the secrets that job wants of b, and names them and the manifest in e.
@@ -150,34 +191,29 @@ func (b *Broker) hold(ctx context.Context, job policies.Job, e *Entry) ([]held, 
 		return nil, fail(Invalid, "%v", err)
 	}
 	e.Manifest = manifest.Digest(encoded)
-	wanted := slices.DeleteFunc(slices.Clone(job.Manifest.Secrets), func(s manifest.Secret) bool { return s.Broker != b.Key() })
+	wanted := wants(job.Manifest, b.Key())
 	// Only an appraised guest gets a signature, even over nothing.
 	if len(wanted) == 0 {
 		return nil, fail(Invalid, "the manifest wants no secret of this broker")
 	} else if len(wanted) > maxWanted {
-		return nil, fail(TooLarge, "the manifest wants %d secrets of one broker, and the limit is %d", len(wanted), maxWanted)
+		return nil, fail(TooLarge, "the manifest wants %d secrets and sealed inputs of one broker, and the limit is %d", len(wanted), maxWanted)
 	}
 	for _, w := range wanted {
-		e.Secrets = append(e.Secrets, wire.Released{Name: w.Name})
+		e.Secrets = append(e.Secrets, wire.Released{Name: w.name})
 	}
 	var secrets []held
 	err = b.view(ctx, func(r reader) error {
 		total := 0
 		for i, w := range wanted {
-			s, err := b.secret(r, w.Name)
+			h, err := b.holdOne(r, w)
+			if h.Name != "" {
+				e.Secrets[i] = h.Released
+			}
 			if err != nil {
 				return err
 			}
-			e.Secrets[i] = s.released()
-			h := held{Released: s.released()}
-			if h.judge, err = b.judgeOf(r, s); err != nil {
-				return err
-			}
-			if h.value, err = need[manifest.Opening](r, b.valueKey(s.Name, s.Version)); err != nil {
-				return err
-			}
 			if total += len(h.value.Value); total > maxReleaseBytes {
-				return fail(TooLarge, "secret %q takes the release past %dM", s.Name, maxReleaseBytes>>20)
+				return fail(TooLarge, "secret %q takes the release past %dM", h.Name, maxReleaseBytes>>20)
 			}
 			secrets = append(secrets, h)
 		}
@@ -186,17 +222,45 @@ func (b *Broker) hold(ctx context.Context, job policies.Job, e *Entry) ([]held, 
 	return secrets, err
 }
 
+func (b *Broker) holdOne(r reader, w want) (held, error) {
+	s, err := b.secret(r, w.name)
+	if err != nil {
+		return held{}, err
+	}
+	h := held{Released: s.released(), input: w.input, identity: s.Identity}
+	switch {
+	case w.input != "":
+		h.value.Value, h.Released, err = b.inputKey(r, s, w.sealed)
+	case s.Kind == "" || s.Kind == Identity:
+		h.value, err = need[manifest.Opening](r, b.valueKey(s.Name, s.Version))
+	default:
+		err = fail(Refused, "refused: %q is a sealing key, which never leaves the broker: pass a file that is sealed under it as an input", s.Name)
+	}
+	if err == nil {
+		h.judge, err = b.judgeOf(r, s)
+	}
+	return h, err
+}
+
 // count adds a release to each secret, or to none if one has reached its cap.
 func (b *Broker) count(w writer, secrets []held) (*Error, error) {
-	var counted []Secret
-	for _, h := range secrets {
-		s, _, err := get[Secret](w.reader, keyOf(secretPrefix, b.caller.tenant, h.Name))
-		if err != nil {
-			return nil, err
-		} else if s.released() != h.Released || s.find(s.Version) < 0 {
+	counted := make(map[string]Secret)
+	for i, h := range secrets {
+		if slices.ContainsFunc(secrets[:i], func(earlier held) bool { return earlier.Name == h.Name && earlier.Version == h.Version }) {
+			continue // a further file under one key
+		}
+		s, again := counted[h.Name]
+		if !again {
+			var err error
+			if s, _, err = get[Secret](w.reader, keyOf(secretPrefix, b.caller.tenant, h.Name)); err != nil {
+				return nil, err
+			}
+		}
+		// A sealed file needs the version that it was sealed under, current or not.
+		if s.Policy != h.Policy || s.find(h.Version) < 0 || h.input == "" && s.Version != h.Version {
 			return nil, errChanged
 		}
-		v := &s.Versions[s.find(s.Version)]
+		v := &s.Versions[s.find(h.Version)]
 		if limit := h.judge.policy.MaxReleases(); limit > 0 && v.Releases >= limit {
 			return refuseBy(s.Name, "it has been released as often as its policy allows", attest.Check{
 				Name: checkReleases, Expected: fmt.Sprint("at most ", limit), Actual: fmt.Sprint(v.Releases, " already"),
@@ -204,7 +268,7 @@ func (b *Broker) count(w writer, secrets []held) (*Error, error) {
 			}), nil
 		}
 		v.Releases++
-		counted = append(counted, s)
+		counted[s.Name] = s
 	}
 	for _, s := range counted {
 		if err := b.save(w, s); err != nil {

@@ -23,9 +23,13 @@ const (
 // A Secret is all that a broker tells of one: never its value.
 type Secret struct {
 	Name string `json:"name"`
-	// Version is the one that is released.
+	Kind Kind   `json:"kind,omitempty"`
+	// Identity is set for that Kind.
+	Identity IdentityTerms `json:"identity,omitzero"`
+	// Version is the one that is released, or under which files are sealed.
 	Version int `json:"version"`
-	// Policy is "sha256:" and the digest of the policy's file.
+	// Policy is "sha256:" and the digest of the policy's file. A key that has
+	// none yet is released to nobody.
 	Policy string `json:"policy"`
 	// Versions are those that are kept, oldest first.
 	Versions []Version `json:"versions"`
@@ -46,15 +50,17 @@ func (s Secret) find(number int) int {
 }
 
 func (s Secret) released() wire.Released {
-	return wire.Released{Name: s.Name, Version: s.Version, Policy: s.Policy}
+	return wire.Released{Name: s.Name, Version: s.Version, Policy: s.Policy, Kind: string(s.Kind)}
 }
 
 // A secretRequest is the argument of every operation on one secret.
 type secretRequest struct {
-	Name    string `json:"name"`
-	Value   []byte `json:"value,omitempty"`
-	Policy  []byte `json:"policy,omitempty"`
-	Version int    `json:"version,omitempty"`
+	Name     string        `json:"name"`
+	Value    []byte        `json:"value,omitempty"`
+	Policy   []byte        `json:"policy,omitempty"`
+	Version  int           `json:"version,omitempty"`
+	Kind     Kind          `json:"kind,omitempty"`
+	Identity IdentityTerms `json:"identity,omitzero"`
 }
 
 // checkName accepts what a manifest can name, if the token covers it. No error
@@ -113,10 +119,11 @@ func (b *Broker) putSecret(ctx context.Context, r secretRequest) (Secret, error)
 	if err := checkPolicy(r.Policy); err != nil {
 		return Secret{}, err
 	}
-	return b.create(ctx, r.Name, manifest.NewOpening(r.Value), policyID(r.Policy), r.Policy)
+	return b.create(ctx, Secret{Name: r.Name, Policy: policyID(r.Policy)}, manifest.NewOpening(r.Value), r.Policy)
 }
 
-func (b *Broker) create(ctx context.Context, name string, value manifest.Opening, policy string, text []byte) (s Secret, err error) {
+func (b *Broker) create(ctx context.Context, draft Secret, value manifest.Opening, text []byte) (s Secret, err error) {
+	name := draft.Name
 	if err := b.checkName(name); err != nil {
 		return s, err
 	}
@@ -129,7 +136,8 @@ func (b *Broker) create(ctx context.Context, name string, value manifest.Opening
 		} else if len(s.Versions) > 0 {
 			return fail(Conflict, "secret %q exists: rotate it to give it a new value", name)
 		}
-		s.Name, s.Policy = name, policy
+		draft.Latest = s.Latest
+		s = draft
 		if err := put(w, keyOf(policyPrefix, b.caller.tenant, name), text); err != nil {
 			return err
 		}
@@ -171,11 +179,12 @@ func (b *Broker) edit(ctx context.Context, action, name string, version int, app
 }
 
 func (b *Broker) rotate(ctx context.Context, r secretRequest) (Secret, error) {
-	if err := checkValue(r.Value); err != nil {
-		return Secret{}, err
-	}
 	return b.edit(ctx, "rotate", r.Name, 0, func(w writer, s *Secret) error {
-		return b.addVersion(w, s, manifest.NewOpening(r.Value), b.now())
+		value, err := b.newValue(s.Kind, r.Value)
+		if err != nil {
+			return err
+		}
+		return b.addVersion(w, s, manifest.NewOpening(value), b.now())
 	})
 }
 

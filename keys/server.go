@@ -54,6 +54,8 @@ type Server struct {
 	metrics *metrics.Requests
 	// noise bounds what strangers can write to logger.
 	noise *rate.Limiter
+	// strangers bounds the requests that need no token.
+	strangers *rate.Limiter
 	// urlFile is set if other processes can reach the store only through this one.
 	urlFile string
 
@@ -72,6 +74,7 @@ func (h Home) Open(ctx context.Context, options Options) (*Server, error) {
 		core: o.core, rate: cmp.Or(options.Rate, DefaultRate), logger: cmp.Or(options.Logger, slog.New(slog.DiscardHandler)),
 		metrics: metrics.New("cloister_broker"), noise: rate.NewLimiter(1, 20), quotas: make(map[string]*quota),
 	}
+	s.strangers = newLimiter(s.rate)
 	if o.place == boltStore {
 		s.urlFile = h.path(urlFile)
 	}
@@ -84,9 +87,9 @@ func (s *Server) Key() manifest.Bytes32 { return s.core.Key() }
 // Close closes the store.
 func (s *Server) Close() error { return s.core.store.Close() }
 
-// Serve answers clients on api, over TLS. If monitor is not nil, it answers /healthz
-// and /metrics there in plain HTTP. Once ctx ends, it finishes the requests that are
-// under way and returns.
+// Serve answers clients on api, over TLS. If monitor is not nil, it answers /healthz,
+// /metrics and the identities' keys there in plain HTTP. Once ctx ends, it finishes
+// the requests that are under way and returns.
 func (s *Server) Serve(ctx context.Context, api, monitor net.Listener) error {
 	config, err := s.tlsConfig()
 	if err != nil {
@@ -100,20 +103,26 @@ func (s *Server) Serve(ctx context.Context, api, monitor net.Listener) error {
 	}
 	group, ctx := errgroup.WithContext(ctx)
 	started := []any{"url", "https://" + api.Addr().String(), "key", s.Key().String()}
-	routes := http.NewServeMux()
+	routes := s.publicRoutes()
 	routes.HandleFunc("POST /v1/{operation}", s.handle)
-	routes.HandleFunc("GET /healthz", s.health)
 	group.Go(func() error { return s.serve(ctx, tls.NewListener(api, config), routes) })
 	if monitor != nil {
-		routes := http.NewServeMux()
+		routes := s.publicRoutes()
 		routes.Handle("GET /metrics", s.metrics)
-		routes.HandleFunc("GET /healthz", s.health)
 		group.Go(func() error { return s.serve(ctx, monitor, routes) })
 		started = append(started, "monitor", "http://"+monitor.Addr().String())
 	}
 	s.logger.Info("serving", started...)
 	defer s.logger.Info("stopped")
 	return group.Wait()
+}
+
+func (s *Server) publicRoutes() *http.ServeMux {
+	routes := http.NewServeMux()
+	routes.HandleFunc("GET /healthz", s.health)
+	routes.HandleFunc("GET /identity/{tenant}/{name}/jwks.json", s.serveJWKS(false))
+	routes.HandleFunc("GET /identity/{tenant}/{name}"+simulatedSuffix+"/jwks.json", s.serveJWKS(true))
+	return routes
 }
 
 func localURL(address net.Addr) string {

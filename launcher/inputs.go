@@ -12,15 +12,51 @@ import (
 
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/guest/wire"
+	"github.com/cloister/cloister/keys"
+	"github.com/cloister/cloister/keys/seal"
 )
 
 // An Input is a file or folder to copy into /sandbox.
 type Input struct {
 	Path string
-	// Name is its path below /sandbox. Empty means the last element of Path.
+	// Name is its path below /sandbox. Empty means the last element of Path, less
+	// ".age" if it is sealed.
 	Name string
 	// ReadOnly keeps the workload from changing it.
 	ReadOnly bool
+	// Broker is needed if the file was written by package seal. It gives that file's
+	// key to the agent, which opens it inside the guest. Otherwise it is unused.
+	Broker keys.Releaser
+}
+
+// SandboxName returns the input's path below /sandbox.
+func (in Input) SandboxName() (string, error) {
+	name := in.Name
+	if name == "" {
+		abs, err := filepath.Abs(in.Path)
+		if err != nil {
+			return "", err
+		}
+		name = filepath.Base(abs)
+		// A file that cannot be read is reported when it is.
+		if h, _ := in.sealedHeader(); h != nil {
+			name = strings.TrimSuffix(name, ".age")
+		}
+	}
+	name = strings.TrimPrefix(path.Clean(name), "/sandbox/")
+	if !wire.IsLocal(name) {
+		return "", fmt.Errorf("input %q: %q is not a path below /sandbox: name it with PATH:NAME", in.Path, name)
+	}
+	return name, nil
+}
+
+// sealedHeader returns nil for an input that is not sealed.
+func (in Input) sealedHeader() (*seal.Header, error) {
+	h, err := seal.Inspect(in.Path)
+	if err != nil && !errors.Is(err, seal.ErrNotSealed) {
+		return nil, inputError(in, err)
+	}
+	return h, nil
 }
 
 // Beside the inputs, the guest's disk holds a few folders and /etc/hosts.
@@ -36,7 +72,13 @@ func (p *plan) describeInputs(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := p.sizeInputs(); err != nil {
+	headers := make([]*seal.Header, len(p.job.Inputs))
+	for i, in := range p.job.Inputs {
+		if headers[i], err = in.sealedHeader(); err != nil {
+			return err
+		}
+	}
+	if err := p.sizeInputs(headers); err != nil {
 		return err
 	}
 	meter := meter{ctx: ctx, what: "reading the inputs", total: p.inputBytes, report: p.Progress}
@@ -50,9 +92,14 @@ func (p *plan) describeInputs(ctx context.Context) error {
 		if err != nil {
 			return inputError(in, err)
 		}
-		p.manifest.Inputs = append(p.manifest.Inputs, manifest.Input{
+		input := manifest.Input{
 			Name: p.disclosure.Commit(names[i]), Content: p.disclosure.Commit(tree.Sum()), Executable: executable, ReadOnly: in.ReadOnly,
-		})
+		}
+		if h := headers[i]; h != nil {
+			input.Sealed = manifest.Sealing{Broker: h.Key.Broker, Key: h.Key.Name, Folder: h.Folder, Header: h.Text}
+			input.Executable = executable && !h.Folder
+		}
+		p.manifest.Inputs = append(p.manifest.Inputs, input)
 	}
 	return nil
 }
@@ -61,17 +108,9 @@ func inputNames(inputs []Input) ([]string, error) {
 	names := make([]string, len(inputs))
 	taken := make(map[string]string) // a name, or a folder above one with a final slash, to the input's path
 	for i, in := range inputs {
-		name := in.Name
-		if name == "" {
-			abs, err := filepath.Abs(in.Path)
-			if err != nil {
-				return nil, err
-			}
-			name = filepath.Base(abs)
-		}
-		name = strings.TrimPrefix(path.Clean(name), "/sandbox/")
-		if !wire.IsLocal(name) {
-			return nil, fmt.Errorf("input %q: %q is not a path below /sandbox: name it with PATH:NAME", in.Path, name)
+		name, err := in.SandboxName()
+		if err != nil {
+			return nil, err
 		}
 		other, clash := taken[name+"/"]
 		for dir := name; dir != "." && !clash; dir = path.Dir(dir) {
@@ -89,14 +128,17 @@ func inputNames(inputs []Input) ([]string, error) {
 }
 
 // sizeInputs refuses inputs that cannot fit before any of them is read.
-func (p *plan) sizeInputs() error {
+func (p *plan) sizeInputs(headers []*seal.Header) error {
 	used, entries := int64(pageSize), int64(spareEntries)
-	for _, in := range p.job.Inputs {
+	for i, in := range p.job.Inputs {
 		err := wire.Walk(in.Path, func(e wire.Entry, _ io.Reader) error {
 			if e.Kind == wire.Skipped {
 				p.Warn(fmt.Sprintf("input %q is left out: %s", filepath.Join(in.Path, e.Path), e.Target))
 			}
 			p.inputBytes += e.Size
+			if headers[i] != nil {
+				e.Size = headers[i].PlainSize(e.Size)
+			}
 			used += (e.Size + int64(len(e.Target)) + pageSize - 1) / pageSize * pageSize
 			entries++
 			return nil

@@ -2,7 +2,6 @@ package launcher
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -43,9 +42,7 @@ func (p *plan) describeSecrets() (err error) {
 			return fmt.Errorf("secret %q has both a value and a broker", s.Name)
 		case s.Broker != nil:
 			wanted.Broker = s.Broker.Key()
-			if !slices.ContainsFunc(p.brokers, func(b *broker) bool { return b.Key() == wanted.Broker }) {
-				p.brokers = append(p.brokers, &broker{Releaser: s.Broker})
-			}
+			p.addBroker(s.Broker)
 		default:
 			if p.embedded == nil {
 				if p.embedded, err = keys.NewBroker(); err != nil {
@@ -60,8 +57,36 @@ func (p *plan) describeSecrets() (err error) {
 	return nil
 }
 
+func (p *plan) addBroker(r keys.Releaser) {
+	if !slices.ContainsFunc(p.brokers, func(b *broker) bool { return b.Key() == r.Key() }) {
+		p.brokers = append(p.brokers, &broker{Releaser: r})
+	}
+}
+
+// addInputBrokers adds those of the sealed inputs. Only a run needs them, since a
+// sealed file names its own for a manifest.
+func (p *plan) addInputBrokers() error {
+	for _, in := range p.job.Inputs {
+		switch h, err := in.sealedHeader(); {
+		case err != nil:
+			return err
+		case h == nil:
+		case in.Broker == nil:
+			return fmt.Errorf("input %q is sealed under the key %q: name its broker with --broker", in.Path, h.Key.Name)
+		case in.Broker.Key() != h.Key.Broker:
+			return fmt.Errorf("input %q is sealed for the broker %s, and the token is for %s", in.Path, h.Key.Broker, in.Broker.Key())
+		default:
+			p.addBroker(in.Broker)
+		}
+	}
+	return nil
+}
+
 // reachBrokers finds a broker that is down, or a bad token, before any download.
 func (p *plan) reachBrokers(ctx context.Context) error {
+	if err := p.addInputBrokers(); err != nil {
+		return err
+	}
 	for _, b := range p.brokers {
 		if _, err := b.Challenge(ctx); err != nil {
 			return asRefusal(err, false)
@@ -122,11 +147,9 @@ func (sb *sandbox) carry(ctx context.Context, b *broker) (Release, error) {
 	if err != nil {
 		return Release{}, err
 	}
-	record, err := release.Record.Open(b.Key())
+	record, err := release.Record.OpenFor(sb.digest, challenge, sb.keys)
 	if err != nil {
 		return Release{}, err
-	} else if record.Manifest != sb.digest || record.Nonce != challenge.Nonce || record.Guest != sb.keys.Signing {
-		return Release{}, errors.New("the broker's record is that of another release")
 	}
 	return Release{release.Record, record}, sb.conn.Send(release)
 }

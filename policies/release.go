@@ -6,6 +6,7 @@ import (
 	"net"
 	"strings"
 
+	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/policies/internal/document"
 )
@@ -54,9 +55,20 @@ func readCap(limit document.Value) uint64 {
 	return n
 }
 
-// Delivery names the only way in which a secret under p may be used: "file",
-// or "header:" and the one host to which the agent may send it.
-func (p *Policy) Delivery() string { return cmp.Or(p.release.delivery, deliverAsFile) }
+// JudgeDelivery checks that m wants a secret under p delivered in the one way that p
+// allows: as a file, or as a header that the agent sends to one host.
+func (p *Policy) JudgeDelivery(m *manifest.Manifest, secret string) attest.Check {
+	c := attest.Check{Name: "release_delivery", Expected: cmp.Or(p.release.delivery, deliverAsFile), Actual: m.Delivery(secret)}
+	// With a root of its own, a job's owner can answer for that host. Conditions
+	// on the manifest say which roots will do.
+	if c.Actual != deliverAsFile && p.terms == nil && len(m.Network.Roots) > 0 {
+		c.Actual += " under a TLS root of the job's own"
+	}
+	if c.OK = c.Actual == c.Expected; !c.OK {
+		c.Hint = `see "delivery" under "release" in the secret's policy`
+	}
+	return c
+}
 
 // MaxReleases says how often each version of a secret under p may be released.
 // Zero means that there is no cap.

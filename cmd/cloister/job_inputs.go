@@ -10,7 +10,7 @@ import (
 )
 
 func (f *jobFlags) addInputs(flags *pflag.FlagSet) {
-	flags.StringArrayVar(&f.inputs, "in", nil, "copy the file or folder `PATH[:NAME]` into /sandbox")
+	flags.StringArrayVar(&f.inputs, "in", nil, "copy the file or folder `PATH[:NAME][:ro]` into /sandbox; a sealed one is opened there")
 	flags.StringArrayVar(&f.secrets, "secret", nil, "release the broker's secret `NAME`, or NAME=@FILE, to the verified guest, as /run/secrets/NAME")
 	f.broker.add(flags, "broker-token-file")
 }
@@ -21,9 +21,12 @@ func (f *jobFlags) readInputs(job *launcher.Job) error {
 		in, err := flagtext.Input(text)
 		job.Inputs, errs = append(job.Inputs, in), append(errs, err)
 	}
-	broker, err := f.releaser()
+	broker, err := f.releaser(job.Inputs)
 	if err != nil {
 		return err
+	}
+	for i := range job.Inputs {
+		job.Inputs[i].Broker = broker
 	}
 	for _, text := range f.secrets {
 		secret, err := flagtext.Secret(text, broker)

@@ -17,6 +17,7 @@ import (
 
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/keys"
+	"github.com/cloister/cloister/keys/seal"
 	"github.com/cloister/cloister/launcher"
 )
 
@@ -28,7 +29,7 @@ const (
 func keysCommand() *cobra.Command {
 	cmd := reviewerGroup("keys", "Run and administer a key broker",
 		keysInitCommand(), keysPutCommand(), keysListCommand(), keysRotateCommand(), keysRemoveCommand(), keysPolicyCommand(),
-		keysTokenCommand(), keysTenantCommand(), keysLogCommand(), keysServeCommand(),
+		keysPublicCommand(), keysJWKSCommand(), keysTokenCommand(), keysTenantCommand(), keysLogCommand(), keysServeCommand(),
 		keysBackupCommand(), keysRestoreCommand(), keysRekeyCommand())
 	cmd.Long = `A key broker keeps secrets, and releases each only to an attested guest and a job that
 its policy allows.
@@ -139,9 +140,15 @@ type namedBroker struct {
 
 func (b namedBroker) Key() manifest.Bytes32 { return b.key }
 
-// releaser returns the broker of the secrets that name no file, or nil.
-func (f *jobFlags) releaser() (keys.Releaser, error) {
-	if err := f.broker.check(); err != nil || !slices.ContainsFunc(f.secrets, func(s string) bool { return !strings.Contains(s, "=") }) {
+// releaser returns the broker of the sealed inputs and of the secrets that name no file, or nil.
+func (f *jobFlags) releaser(inputs []launcher.Input) (keys.Releaser, error) {
+	// A draft takes an input's broker from the file.
+	needed := slices.ContainsFunc(f.secrets, func(s string) bool { return !strings.Contains(s, "=") }) ||
+		!f.drafting && slices.ContainsFunc(inputs, func(in launcher.Input) bool {
+			_, err := seal.Inspect(in.Path)
+			return err == nil
+		})
+	if err := f.broker.check(); err != nil || !needed {
 		return nil, err
 	}
 	if f.drafting {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -112,27 +113,40 @@ func sayVersion(s keys.Secret, err error) error {
 func keysPutCommand() *cobra.Command {
 	var admin adminFlags
 	var value valueFlags
+	var kind kindFlags
 	var policyPath string
 	cmd := &cobra.Command{
-		Use:     "put NAME --policy FILE",
-		Short:   "Store a new secret under a policy",
-		Example: "  cloister keys put salt --policy policy.yaml < salt.txt\n  cloister keys put salt --policy policy.yaml --random 32",
-		Args:    oneName,
+		Use:   "put NAME --policy FILE",
+		Short: "Store a new secret, sealing key or workload identity under a policy",
+		Example: `  cloister keys put salt --policy policy.yaml < salt.txt
+  cloister keys put salt --policy policy.yaml --random 32
+  cloister keys put patients --sealing > patients.pub
+  cloister keys put storage --identity --audience https://storage.example.com --policy policy.yaml`,
+		Args: oneName,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			policy, err := readSecretPolicy(cmd, policyPath)
-			if err != nil {
-				return err
+			var policy, data []byte
+			isKey, err := kind.sealing || kind.identity, kind.check(cmd)
+			if err == nil && (!isKey || policyPath != "") {
+				policy, err = readSecretPolicy(cmd, policyPath)
 			}
 			// Before the store is opened, since a person may take a while.
-			data, err := value.read(cmd)
+			if err == nil && (!isKey || cmd.Flags().Changed("file")) {
+				data, err = value.read(cmd)
+			}
 			if err != nil {
 				return err
 			}
-			return admin.use(cmd.Context(), func(c *keys.Client) error { return sayVersion(c.Put(cmd.Context(), args[0], data, policy)) })
+			return admin.use(cmd.Context(), func(c *keys.Client) error {
+				if isKey {
+					return kind.create(cmd, c, args[0], data, policy)
+				}
+				return sayVersion(c.Put(cmd.Context(), args[0], data, policy))
+			})
 		},
 	}
 	admin.add(cmd.Flags())
 	value.add(cmd)
+	kind.add(cmd)
 	cmd.Flags().StringVar(&policyPath, "policy", "", "release it only as the policy in `FILE` allows")
 	return cmd
 }
@@ -141,19 +155,25 @@ func keysRotateCommand() *cobra.Command {
 	var admin adminFlags
 	var value valueFlags
 	var to int
+	var generate bool
 	cmd := &cobra.Command{
 		Use:     "rotate NAME",
 		Short:   "Give a secret a new version, or go back to an old one",
-		Example: "  cloister keys rotate salt < new-salt.txt\n  cloister keys rotate salt --to 1",
+		Example: "  cloister keys rotate salt < new-salt.txt\n  cloister keys rotate salt --to 1\n  cloister keys rotate patients --generate",
 		Args:    oneName,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			ctx := cmd.Context()
 			if cmd.Flags().Changed("to") {
 				return admin.use(ctx, func(c *keys.Client) error { return sayVersion(c.Revert(ctx, args[0], to)) })
+			} else if generate {
+				return admin.use(ctx, func(c *keys.Client) error { return sayVersion(c.Rotate(ctx, args[0], nil)) })
 			}
 			data, err := value.read(cmd)
 			if err != nil {
 				return err
+			}
+			if len(data) == 0 {
+				return withHint(errors.New("the value is empty"), "for a sealing key or an identity, give --generate")
 			}
 			return admin.use(ctx, func(c *keys.Client) error { return sayVersion(c.Rotate(ctx, args[0], data)) })
 		},
@@ -161,7 +181,8 @@ func keysRotateCommand() *cobra.Command {
 	admin.add(cmd.Flags())
 	value.add(cmd)
 	cmd.Flags().IntVar(&to, "to", 0, "release the kept `VERSION` from now on")
-	cmd.MarkFlagsMutuallyExclusive("to", "file", "random")
+	cmd.Flags().BoolVar(&generate, "generate", false, "have the broker make the new version of a sealing key or an identity")
+	cmd.MarkFlagsMutuallyExclusive("to", "file", "random", "generate")
 	return cmd
 }
 
@@ -183,7 +204,7 @@ func keysRemoveCommand() *cobra.Command {
 
 func keysListCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "ls", Short: "List the secrets", Example: "  cloister keys ls"}
-	return listCommand(cmd, (*keys.Client).Secrets, "NAME\tVERSION\tCREATED\tRELEASES\tKEPT\tPOLICY", func(s keys.Secret) []string {
+	return listCommand(cmd, (*keys.Client).Secrets, "NAME\tVERSION\tCREATED\tRELEASES\tKEPT\tPOLICY\tKIND", func(s keys.Secret) []string {
 		var current keys.Version
 		var kept []string
 		for _, v := range s.Versions {
@@ -192,7 +213,8 @@ func keysListCommand() *cobra.Command {
 			}
 		}
 		return []string{
-			s.Name, strconv.Itoa(s.Version), showTime(current.Created), fmt.Sprint(current.Releases), strings.Join(kept, ","), fmt.Sprintf("%.19s", s.Policy),
+			s.Name, strconv.Itoa(s.Version), showTime(current.Created), fmt.Sprint(current.Releases), strings.Join(kept, ","),
+			cmp.Or(fmt.Sprintf("%.19s", s.Policy), "-"), cmp.Or(string(s.Kind), "value"),
 		}
 	})
 }

@@ -60,7 +60,7 @@ here is marked FILL-IN, and the policy accepts nothing until you replace it.`,
 	f.add(flags)
 	flags.StringVar(&f.template, "template", "", "start from `NAME`: production, regulated or ci (default: ci if simulated, else production)")
 	flags.StringVar(&f.evidence, "evidence", "", "trust the measurement and firmware of the report or quote in `FILE`")
-	flags.StringArrayVar(&f.data, "data", nil, "let the content of the input `NAME` vary")
+	flags.StringArrayVar(&f.data, "data", nil, "let the content of the input `NAME` vary; for a sealed one, among the files under its key")
 	return cmd
 }
 

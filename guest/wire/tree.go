@@ -71,9 +71,17 @@ func (c *Conn) SendTree(walk func(Visitor) error) error {
 // paths, each once, each directly inside a folder that it has seen before, and
 // no more than a disk of the given size could hold.
 func (c *Conn) ReceiveTree(disk int64, visit Visitor) error {
+	return readTree(disk, visit, func() (Entry, io.Reader, error) {
+		e, err := c.readEntry()
+		return e, c.r, err
+	})
+}
+
+// readTree's next returns an entry and where its content starts, or at the end a zero Entry.
+func readTree(disk int64, visit Visitor, next func() (Entry, io.Reader, error)) error {
 	var order treeOrder
 	for entries, left := int64(0), disk; ; entries++ {
-		e, err := c.readEntry()
+		e, r, err := next()
 		switch {
 		case err != nil:
 			return err
@@ -88,7 +96,7 @@ func (c *Conn) ReceiveTree(disk int64, visit Visitor) error {
 		if err := order.admit(e); err != nil {
 			return err
 		}
-		content := &sized{r: c.r, left: e.Size, short: io.ErrUnexpectedEOF}
+		content := &sized{r: r, left: e.Size, short: io.ErrUnexpectedEOF}
 		if e.IsFile() {
 			err = visit(e, content)
 		} else {

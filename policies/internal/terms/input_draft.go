@@ -12,8 +12,10 @@ import (
 
 var inputFields = map[reflect.Type][]string{
 	// ReadOnly only takes something from the workload.
-	reflect.TypeFor[manifest.Input]():  {"Name", "Content", "Executable", "ReadOnly"},
-	reflect.TypeFor[manifest.Secret](): {"Name", "Broker", "Value"},
+	reflect.TypeFor[manifest.Input](): {"Name", "Content", "Executable", "ReadOnly", "Sealed"},
+	// The broker holds Header to the other fields.
+	reflect.TypeFor[manifest.Sealing](): {"Broker", "Key", "Folder", "Header"},
+	reflect.TypeFor[manifest.Secret]():  {"Name", "Broker", "Value"},
 }
 
 func draftInputs(inputs []manifest.Input, d disclosed, data []string) (conditions, example string, err error) {
@@ -26,11 +28,16 @@ func draftInputs(inputs []manifest.Input, d disclosed, data []string) (condition
 		}
 		names = append(names, name)
 		example += "\n- name: " + scalar(name)
-		// The digest of data stays out of the policy: it would confirm a guess.
-		if slices.Contains(data, name) {
-			if strings.Contains(name, "*") {
-				return "", "", fmt.Errorf(`the data input %s would be read as a pattern; give it a name without "*"`, document.Quote(name))
-			}
+		varies := slices.Contains(data, name)
+		if (varies || in.IsSealed()) && strings.Contains(name, "*") {
+			return "", "", fmt.Errorf(`the data input %s would be read as a pattern; give it a name without "*"`, document.Quote(name))
+		}
+		// The digest of plain data stays out of the policy: it would confirm a guess.
+		if in.IsSealed() {
+			terms := draftSealed(in.Sealed, digest, varies)
+			conditions += "\n- sealed: " + scalar(name) + terms
+			example += terms
+		} else if varies {
 			conditions += "\n- data: " + scalar(name)
 			if !strings.HasPrefix(digest, filePrefix) {
 				conditions += "\n  folder: true"
@@ -52,18 +59,41 @@ func draftInputs(inputs []manifest.Input, d disclosed, data []string) (condition
 	return conditions, example, nil
 }
 
+func draftSealed(s manifest.Sealing, digest string, varies bool) string {
+	terms := "\n  key: " + scalar(s.Key) + "\n  broker: " + s.Broker.String()
+	if s.Folder {
+		terms += "\n  folder: true"
+	}
+	if !varies {
+		terms += "\n  digest: " + scalar(digest)
+	}
+	return terms
+}
+
+func exampleSealing(f document.Fields) (s manifest.Sealing) {
+	if !f.Get("key").Present() && !f.Get("broker").Present() && !f.Get("folder").Present() {
+		return s
+	}
+	s.Key, _ = f.Need("key", `"broker" and "folder" are for a sealed input: give the name of its key`).Text()
+	copy(s.Broker[:], f.Need("broker", "give the public key of its broker").Hex("a broker's key", 32))
+	s.Folder, s.Header = f.Get("folder").Bool(), "a header"
+	return s
+}
+
 func exampleInputs(v document.Value, d manifest.Disclosure) []manifest.Input {
 	var given []manifest.Input
 	for _, item := range v.List() {
 		name, digest, executable := item, filePrefix+strings.Repeat("0", 64), false
+		var sealed manifest.Sealing
 		if item.IsMap() {
-			f := item.Fields("name", "digest", "executable")
+			f := item.Fields("name", "digest", "executable", "key", "broker", "folder")
+			sealed = exampleSealing(f)
 			name, executable = f.Need("name", "give the input's name"), f.Get("executable").Bool()
 			if f.Get("digest").Present() {
 				digest = readDigest(f.Get("digest"))
 			}
 		}
-		given = append(given, manifest.Input{Name: d.Commit(readInputName(name)), Content: d.Commit(digest), Executable: executable})
+		given = append(given, manifest.Input{Name: d.Commit(readInputName(name)), Content: d.Commit(digest), Executable: executable, Sealed: sealed})
 	}
 	return given
 }

@@ -21,7 +21,8 @@ const (
 // inputs are the files and folders that a job may bring.
 type inputs struct {
 	anything bool
-	// code is pinned by content. data may have any content.
+	// code is pinned by content. data may have any content, unless it is sealed and
+	// its ciphertext is pinned.
 	code, data []input
 }
 
@@ -33,6 +34,9 @@ type input struct {
 	executable bool
 	folder     bool
 	optional   bool
+	// key and broker are set for sealed data.
+	key    string
+	broker manifest.Bytes32
 }
 
 func readInputs(v document.Value) inputs {
@@ -42,14 +46,19 @@ func readInputs(v document.Value) inputs {
 	}
 	seen := map[string]bool{}
 	for _, item := range v.List() {
-		f := item.Fields("code", "data", "digest", "executable", "folder", "optional")
+		f := item.Fields("code", "data", "sealed", "key", "broker", "digest", "executable", "folder", "optional")
 		if !item.IsMap() {
 			continue
 		}
 		one := input{executable: f.Get("executable").Bool(), folder: f.Get("folder").Bool(), optional: f.Get("optional").Bool()}
 		switch code, data := f.Get("code"), f.Get("data"); {
-		case code.Present() == data.Present():
-			item.Faultf(`give either "code: NAME" with its digest, or "data: NAME"`)
+		case f.Get("sealed").Present() && !code.Present() && !data.Present():
+			one.readSealed(f)
+			in.data = append(in.data, one)
+		case f.Get("sealed").Present() || code.Present() == data.Present():
+			item.Faultf(`give either "code: NAME" with its digest, or "data: NAME", or "sealed: NAME" with its key and broker`)
+		case f.Get("key").Present() || f.Get("broker").Present():
+			item.Faultf(`"key" and "broker" belong with "sealed: NAME"`)
 		case code.Present():
 			one.name = readInputName(code)
 			for _, digest := range f.Need("digest", `give what sha256sum prints, or use "data:" for content that may vary`).Some() {
@@ -73,6 +82,20 @@ func readInputs(v document.Value) inputs {
 		seen[one.name] = true
 	}
 	return in
+}
+
+func (c *input) readSealed(f document.Fields) {
+	c.name = readInputName(f.Get("sealed"))
+	c.pattern = readPattern(f.Get("sealed"), c.name)
+	key := f.Need("key", "give the name of the sealing key")
+	var ok bool
+	if c.key, ok = key.Text(); ok && c.key == "" {
+		key.Faultf("want the name of the sealing key")
+	}
+	copy(c.broker[:], f.Need("broker", "give the public key of the broker that has the sealing key").Hex("a broker's key", 32))
+	for _, digest := range f.Get("digest").Some() {
+		c.digests = append(c.digests, readDigest(digest))
+	}
 }
 
 func readInputName(v document.Value) string {
@@ -193,12 +216,19 @@ func overlaps(name string, count map[string]int) bool {
 func (c *input) judge(given manifest.Input, d disclosed) (problem string) {
 	pinned := len(c.digests) > 0
 	content, opened := d.input(given.Content)
-	switch {
+	switch s := given.Sealed; {
+	// The digest of a sealed input says nothing of what appears in /sandbox.
+	case given.IsSealed() && c.key == "":
+		return "is sealed, which the policy does not allow"
+	case s.Key != c.key || s.Broker != c.broker:
+		return "is not sealed under the policy's key and broker"
+	case s.Folder && !c.folder:
+		return "is a sealed folder, and the policy allows only a file"
 	case given.Executable && !c.executable:
 		return "is executable, which the policy does not allow"
 	case pinned && !given.Executable && c.executable:
 		return "is not executable, as the policy has it"
-	case !pinned && c.folder:
+	case !c.readsDigest():
 		return ""
 	case !opened:
 		return "has its digest withheld"
@@ -210,6 +240,9 @@ func (c *input) judge(given manifest.Input, d disclosed) (problem string) {
 	}
 	return ""
 }
+
+// readsDigest reports whether judging an input needs its digest.
+func (c *input) readsDigest() bool { return len(c.digests) > 0 || !c.folder && c.key == "" }
 
 // looksLikeCode reports whether an input's name suggests that something will
 // load it. It only feeds a warning, so it need not be complete.
@@ -224,7 +257,14 @@ func (in inputs) weaknesses() []string {
 		return []string{"inputs: any lets the job's owner add code, such as sitecustomize.py"}
 	}
 	var weak []string
-	for _, c := range in.data {
+	for i, c := range in.data {
+		if len(c.digests) > 0 {
+			continue
+		}
+		if c.key != "" && slices.ContainsFunc(slices.Concat(in.data[:i], in.data[i+1:]), func(o input) bool { return o.key == c.key && o.broker == c.broker }) {
+			weak = append(weak, "inputs: any file under the key "+document.Quote(c.key)+" can stand in for "+document.Quote(c.name)+
+				", including another input; pin its digest or give it a key of its own")
+		}
 		if c.executable || looksLikeCode(c.name) {
 			weak = append(weak, "inputs: "+document.Quote(c.name)+" looks like code but is listed as data, so it may hold anything")
 		} else if c.folder {

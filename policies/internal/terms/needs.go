@@ -31,7 +31,7 @@ func (t *Terms) Needs(m *manifest.Manifest, disclosure manifest.Disclosure) []ma
 		if name, ok := d.input(in.Name); ok {
 			c = t.inputs.find(name)
 		}
-		need(in.Content, digests || c != nil && !c.folder)
+		need(in.Content, digests || c != nil && c.readsDigest())
 	}
 	return needs
 }

@@ -41,16 +41,26 @@ func (s *Size) String() string { return strconv.FormatInt(int64(*s), 10) }
 // Type names the value in help.
 func (*Size) Type() string { return "SIZE" }
 
-// Input reads PATH[:NAME]. A path that exists is taken whole, colons and all.
+// Input reads PATH[:NAME][:ro]. A path that exists is taken whole, colons and all.
 func Input(text string) (launcher.Input, error) {
-	i := strings.LastIndex(text, ":")
-	if _, err := os.Lstat(text); err == nil || i < 0 && text != "" {
-		return launcher.Input{Path: text}, nil
+	in := launcher.Input{Path: text}
+	if !exists(in.Path) {
+		in.Path, in.ReadOnly = strings.CutSuffix(text, ":ro")
 	}
-	if i <= 0 || i == len(text)-1 {
-		return launcher.Input{}, fmt.Errorf("--in %q: want PATH or PATH:NAME", text)
+	if i := strings.LastIndex(in.Path, ":"); i >= 0 && !exists(in.Path) {
+		if in.Path, in.Name = in.Path[:i], in.Path[i+1:]; in.Name == "" {
+			in.Path = ""
+		}
 	}
-	return launcher.Input{Path: text[:i], Name: text[i+1:]}, nil
+	if in.Path == "" {
+		return launcher.Input{}, fmt.Errorf("--in %q: want PATH or PATH:NAME, and after either perhaps :ro", text)
+	}
+	return in, nil
+}
+
+func exists(path string) bool {
+	_, err := os.Lstat(path)
+	return err == nil
 }
 
 // Secret reads NAME=@FILE and the file, byte for byte, or a NAME that broker holds,

@@ -35,6 +35,8 @@ func TestInput(t *testing.T) {
 	for text, want := range map[string]launcher.Input{
 		"a.csv": {Path: "a.csv"}, "a.csv:b.csv": {Path: "a.csv", Name: "b.csv"},
 		"12:30.log": {Path: "12:30.log"}, "12:30.log:noon": {Path: "12:30.log", Name: "noon"},
+		"a:ro": {Path: "a", ReadOnly: true}, "a:b:ro": {Path: "a", Name: "b", ReadOnly: true}, "a:./ro": {Path: "a", Name: "./ro"},
+		"12:30.log:ro": {Path: "12:30.log", ReadOnly: true}, ":ro": {}, "a::ro": {},
 		"": {}, "a:": {}, ":a": {},
 	} {
 		if got, err := Input(text); got != want || (err != nil) != (want.Path == "") {

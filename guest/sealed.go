@@ -1,0 +1,57 @@
+//go:build linux && amd64
+
+package guest
+
+import (
+	"errors"
+	"io"
+	"path"
+	"syscall"
+
+	"filippo.io/age"
+
+	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/guest/wire"
+)
+
+// receiveSealed opens an input as it arrives. The owner may not read it, so no
+// error quotes the plaintext. Nor is one that depends on the plaintext told of a
+// file that was changed or cut, or the owner could probe it piece by piece.
+func (s *session) receiveSealed(u unpacker, name string, input manifest.Input, key []byte, want string) error {
+	var tree manifest.Tree
+	var damaged, unpacking error
+	disk := s.manifest.Limits.Disk
+	// The disk bounds the plaintext. age and tar add far less than this to it.
+	err := s.conn.ReceiveTree(2*disk+(8<<20), wire.Digesting(&tree, func(e wire.Entry, content io.Reader) error {
+		if !e.IsFile() || (e.Kind == manifest.Executable && !input.Sealed.Folder) != input.Executable {
+			return refuse(wrongMode)
+		}
+		var plain io.Reader
+		if plain, damaged = age.Decrypt(content, age.NewInjectedFileKeyIdentity(key)); damaged != nil {
+			return nil
+		}
+		if input.Sealed.Folder {
+			unpacking = wire.ReadTar(plain, disk, func(e wire.Entry, content io.Reader) error {
+				return u.create(path.Join(name, e.Path), e, content)
+			})
+		} else {
+			unpacking = u.create(name, e, plain)
+		}
+		// Only its last chunk shows that a file is whole. age keeps an earlier error.
+		_, damaged = io.Copy(io.Discard, plain)
+		return nil
+	}))
+	switch {
+	case err != nil:
+		return err
+	case tree.Sum() != want:
+		return refuse(wrongContent)
+	case damaged != nil:
+		return refuse("it is not whole as it was sealed: it is damaged, cut short or has another file's header")
+	case errors.Is(unpacking, syscall.ENOSPC):
+		return errors.New("what it holds does not fit on the guest's disk: raise --disk")
+	case unpacking != nil:
+		return errors.New(`what it holds cannot be unpacked: it is not as "cloister seal" writes it, or is too large for --disk`)
+	}
+	return nil
+}

@@ -19,8 +19,9 @@ import (
 // at most one, so nothing is undone after an error in Open.
 type Box struct {
 	spec      Spec
-	init      int // its process id
-	initFD    int // its pidfd, which stands for the namespaces
+	init      int       // its process id
+	initFD    int       // its pidfd, which stands for the namespaces
+	joined    []uintptr // a descriptor for each of namespaces
 	ruleset   int
 	forks     chan func() // run by the thread that is every command's parent
 	lastCap   uint64
@@ -47,6 +48,14 @@ func Open(spec Spec) (*Box, error) {
 	err := b.startInit()
 	if err != nil {
 		return nil, fmt.Errorf("make the namespaces: %w", err)
+	}
+	// Under Landlock a command may not reach them through init's pidfd.
+	for _, name := range namespaces {
+		fd, err := unix.Open(fmt.Sprintf("/proc/%d/ns/%s", b.init, name), unix.O_RDONLY|unix.O_CLOEXEC, 0)
+		if err != nil {
+			return nil, fmt.Errorf("open the %s namespace: %w", name, err)
+		}
+		b.joined = append(b.joined, uintptr(fd))
 	}
 	if b.ruleset, err = makeRuleset(fmt.Sprintf("/proc/%d/root", b.init), spec.Writable); err != nil {
 		return nil, fmt.Errorf("set up Landlock: %w", err)
@@ -106,7 +115,8 @@ func (b *Box) startInit() error {
 
 	const none = ^uintptr(0)
 	pid, socket, err := s.start([3]uintptr{none, none, none}, nil, &syscall.SysProcAttr{
-		Cloneflags: joined | unix.CLONE_NEWPID, PidFD: &b.initFD,
+		Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWNET | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS | unix.CLONE_NEWPID,
+		PidFD:      &b.initFD,
 	})
 	if err != nil {
 		return err
@@ -119,23 +129,23 @@ func (b *Box) startInit() error {
 	return err
 }
 
-// joined are the namespaces that a process can enter by itself.
-const joined = unix.CLONE_NEWNS | unix.CLONE_NEWNET | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS
+// namespaces are those that a process can enter by itself.
+var namespaces = [...]string{"mnt", "net", "ipc", "uts"}
 
 // within calls f on a thread that has entered namespaces, and then ends that thread.
-func (b *Box) within(namespaces int, f func() error) error {
+func (b *Box) within(kinds int, f func() error) error {
 	done := make(chan error, 1)
 	go func() {
 		runtime.LockOSThread()
 		if unix.Gettid() == unix.Getpid() {
 			// The first thread cannot end. While it is held, another must take the job.
 			defer runtime.UnlockOSThread()
-			done <- b.within(namespaces, f)
+			done <- b.within(kinds, f)
 			return
 		}
 		err := unix.Unshare(unix.CLONE_FS)
 		if err == nil {
-			err = unix.Setns(b.initFD, namespaces)
+			err = unix.Setns(b.initFD, kinds)
 		}
 		if err == nil {
 			err = f()

@@ -17,11 +17,8 @@ import (
 
 const maxOpenFiles = 65536
 
-// A command's script is given one descriptor, and opens the next.
-const (
-	namespacesFD = firstExtraFD + iota
-	listenerFD
-)
+// listenerFD is the first that is free after the descriptors of the namespaces.
+const listenerFD = firstExtraFD + len(namespaces)
 
 // enterDir names the one step, before the search for the program, that may be the owner's fault.
 const enterDir = "working directory"
@@ -29,9 +26,11 @@ const enterDir = "working directory"
 // command returns the script that turns a child of the agent into the workload.
 func (b *Box) command(spec Spec) *script {
 	s := new(script)
-	s.must("close descriptors", unix.SYS_CLOSE_RANGE, listenerFD, math.MaxUint32)
+	s.must("close descriptors", unix.SYS_CLOSE_RANGE, uint64(listenerFD), math.MaxUint32)
 	s.must("hide descriptors", unix.SYS_CLOSE_RANGE, reportFD, math.MaxUint32, unix.CLOSE_RANGE_CLOEXEC)
-	s.must("enter the namespaces", unix.SYS_SETNS, namespacesFD, joined)
+	for i, name := range namespaces {
+		s.must("enter the namespace "+name, unix.SYS_SETNS, uint64(firstExtraFD+i))
+	}
 	s.must("limit open files", unix.SYS_SETRLIMIT, unix.RLIMIT_NOFILE, s.words(maxOpenFiles, maxOpenFiles))
 
 	for capability := range b.lastCap + 1 {

@@ -103,7 +103,7 @@ func (p *Process) fork(s *script, stdio [3]*os.File, terminal bool) (socket int,
 		defer close(done)
 		p.pid, socket, err = s.start(
 			[3]uintptr{stdio[0].Fd(), stdio[1].Fd(), stdio[2].Fd()},
-			[]uintptr{uintptr(p.box.initFD)},
+			p.box.joined,
 			&syscall.SysProcAttr{UseCgroupFD: true, CgroupFD: group, Cloneflags: unix.CLONE_NEWCGROUP, Setsid: true, Setctty: terminal},
 		)
 	}

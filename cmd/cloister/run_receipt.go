@@ -101,7 +101,11 @@ func (f *receiptFlags) save(result *launcher.Result) error {
 		return err
 	}
 	// Each is of use without the other.
-	return errors.Join(replaceFile(f.disclosure, disclosure.Bytes(), 0o600), replaceFile(f.receipt, append(result.Receipt, '\n'), 0o666))
+	err := errors.Join(replaceFile(f.disclosure, disclosure.Bytes(), 0o600), replaceFile(f.receipt, append(result.Receipt, '\n'), 0o666))
+	if err == nil {
+		say(fmt.Sprintf("wrote the receipt %q, which shows the command line; %q opens its hidden values", f.receipt, f.disclosure))
+	}
+	return err
 }
 
 // replaceFile never leaves half a file, or new content under an old file's mode.

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -15,6 +16,7 @@ import (
 
 type verifyFlags struct {
 	evidenceFlags
+	audit                auditFlags
 	policy, earKey       string
 	simulate, json       bool
 	reportData, hostData hexFlag
@@ -24,14 +26,18 @@ func verifyCommand() *cobra.Command {
 	var f verifyFlags
 	cmd := &cobra.Command{
 		Use:   "verify FILE",
-		Short: "Judge an SEV-SNP report, a TDX quote or a TPM quote",
+		Short: "Judge a run's receipt, an SEV-SNP report, a TDX quote or a TPM quote",
 		Long: `Check that evidence is genuine, then whether it is acceptable.
 
 FILE may be binary, hex, base64, PEM or JSON; "-" reads standard input. Without
 --policy only the baseline applies, and no measurement is checked.
 
+A receipt from "cloister run --receipt" is judged offline, as of its run. That time
+is unvouched unless --broker-key pins a broker that released a secret to it.
+
 The exit status is 0 if accepted, 1 if refused, and 2 if it could not be judged.`,
 		Example: `  cloister verify report.bin
+  cloister verify receipt.json --policy policy.yaml --broker-key "$KEY" --label case=17 --in data.csv --out result
   cloister verify quote.hex --policy production.yaml --report-data "$NONCE"
   cloister verify quote.bin --offline --collateral collateral/ --at 2026-03-18 --json`,
 		Annotations: reviewerAnnotations(),
@@ -45,6 +51,7 @@ The exit status is 0 if accepted, 1 if refused, and 2 if it could not be judged.
 	}
 	flags := cmd.Flags()
 	f.add(flags)
+	f.audit.add(flags)
 	flags.StringVar(&f.policy, "policy", "", "judge by the policy in `FILE` in place of the baseline")
 	flags.BoolVar(&f.simulate, "simulate", false, "let the baseline accept this installation's simulated evidence; a policy decides for itself")
 	flags.Var(&f.reportData, "report-data", "require the nonce `HEX`, which shows that the evidence is fresh")
@@ -67,13 +74,22 @@ func (f *verifyFlags) run(cmd *cobra.Command, args []string) error {
 			return err
 		}
 	}
+	data, isReceipt, err := readEither(cmd, path)
+	if err != nil {
+		return err
+	} else if isReceipt {
+		return f.verifyReceipt(cmd, path, data, policy)
+	}
+	if f.audit.required || slices.ContainsFunc(auditFlagNames, cmd.Flags().Changed) {
+		return fmt.Errorf("%s is not a receipt, and the flags ask for one", inputName(path))
+	}
 	var signer *ear.Signer
 	if cmd.Flags().Changed("ear") {
 		if signer, err = loadSigner(cmd, f.earKey); err != nil {
 			return err
 		}
 	}
-	evidence, err := f.read(cmd, path)
+	evidence, err := f.parse(cmd, path, data)
 	if err != nil {
 		return err
 	}
@@ -100,18 +116,25 @@ func (f *verifyFlags) run(cmd *cobra.Command, args []string) error {
 	if err != nil {
 		return &exitError{statusUndecided, err}
 	}
-	refusal, refused := errors.AsType[*policies.Refusal](verdict.Err())
-	if !refused {
+	exit := verdictStatus(verdict)
+	if exit == nil {
 		return nil
 	}
-	exit := &exitError{status: statusNo}
-	if refusal.Undecided() {
-		exit.status = statusUndecided
-	}
 	if signer != nil {
-		exit.err = errors.New(show.Line(refusal.Error()))
+		exit.err = errors.New(show.Line(verdict.Err().Error()))
 	}
 	return exit
+}
+
+// verdictStatus is nil for a verdict that accepts.
+func verdictStatus(v policies.Verdict) *exitError {
+	refusal, refused := errors.AsType[*policies.Refusal](v.Err())
+	if !refused {
+		return nil
+	} else if refusal.Undecided() {
+		return &exitError{status: statusUndecided}
+	}
+	return &exitError{status: statusNo}
 }
 
 func loadSigner(cmd *cobra.Command, path string) (*ear.Signer, error) {

@@ -70,16 +70,24 @@ func (f *evidenceFlags) read(cmd *cobra.Command, path string) (*attest.Evidence,
 	if err != nil {
 		return nil, err
 	}
+	return f.parse(cmd, path, data)
+}
+
+func (f *evidenceFlags) parse(cmd *cobra.Command, path string, data []byte) (*attest.Evidence, error) {
 	evidence, err := attest.Parse(data)
 	if err != nil {
 		return nil, withHint(fmt.Errorf("%s: %w", inputName(path), err), whyUnreadable(data))
 	}
+	return evidence, f.attachAll(cmd, evidence)
+}
+
+func (f *evidenceFlags) attachAll(cmd *cobra.Command, evidence *attest.Evidence) error {
 	for _, companion := range f.companions {
 		if err := attach(cmd, evidence, companion); err != nil {
-			return nil, fmt.Errorf("--collateral %s: %w", companion, err)
+			return fmt.Errorf("--collateral %s: %w", companion, err)
 		}
 	}
-	return evidence, nil
+	return nil
 }
 
 // whyUnreadable names the usual ways in which saving spoils evidence.

@@ -33,8 +33,12 @@ func Title(platform attest.Platform, c attest.Claims) string {
 
 // Verdict writes a checklist that ends in the verdict.
 func Verdict(w io.Writer, v policies.Verdict) error {
+	return checklist(w, Title(v.Platform, v.Claims)+"\n\n", v)
+}
+
+func checklist(w io.Writer, head string, v policies.Verdict) error {
 	var b strings.Builder
-	b.WriteString(Title(v.Platform, v.Claims) + "\n\n")
+	b.WriteString(head)
 	width := 0
 	for _, c := range v.Checks {
 		width = max(width, len(c.Name))

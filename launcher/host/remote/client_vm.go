@@ -1,0 +1,224 @@
+package remote
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"net"
+	"net/http"
+	"os"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/cloister/cloister/launcher/host"
+	"github.com/cloister/cloister/launcher/host/remote/internal/resume"
+)
+
+// destroyLimit bounds Destroy. After it the runner's grace time sees to the VM.
+const destroyLimit = 5 * time.Second
+
+// A remoteVM is the client's handle of a VM.
+type remoteVM struct {
+	client     *Client
+	id, path   string
+	vmm, accel string
+	restored   bool
+	grace      time.Duration
+	kept       atomic.Bool
+	// ctx ends when Destroy is called.
+	ctx     context.Context
+	cancel  context.CancelFunc
+	destroy sync.Once
+
+	mu      sync.Mutex
+	streams map[*resume.Stream]bool // whether it has lost its connection
+}
+
+func (c *Client) newVM(id string) *remoteVM {
+	v := &remoteVM{client: c, id: id, path: "vms/" + id, streams: make(map[*resume.Stream]bool)}
+	v.ctx, v.cancel = context.WithCancel(context.Background())
+	return v
+}
+
+func (v *remoteVM) learn(s status) {
+	v.grace = time.Duration(min(max(s.GraceMS, minGrace.Milliseconds()), maxGrace.Milliseconds())) * time.Millisecond
+	v.vmm, v.accel, v.restored = word(s.VMM), word(s.Accel), s.Restored
+}
+
+var wordPattern = lazyPattern(`^[a-z]{1,16}$`)
+
+// word keeps a runner from putting its own text into the owner's reports.
+func word(s string) string { return cmp.Or(wordPattern().FindString(s), "unknown") }
+
+func (v *remoteVM) await(ctx context.Context) error {
+	ctx, cancel := context.WithTimeoutCause(ctx, bootLimit, fmt.Errorf("the runner did not boot the VM within %v", bootLimit))
+	defer cancel()
+	for {
+		now, err := call[status](ctx, v.client, v.grace, http.MethodGet, v.path, none{})
+		if err != nil {
+			return err
+		} else if now.VMM != "" {
+			v.learn(now)
+			return nil
+		} else if err := sleep(ctx, 10*time.Millisecond); err != nil {
+			return err
+		}
+	}
+}
+
+func (v *remoteVM) VMM() string { return v.vmm }
+
+func (v *remoteVM) Accel() string { return v.accel }
+
+func (v *remoteVM) Restored() bool { return v.restored }
+
+func (v *remoteVM) Dial() (net.Conn, error) {
+	s, err := v.open(v.ctx, newID())
+	if err != nil {
+		return nil, err
+	}
+	return conn{s}, nil
+}
+
+func (v *remoteVM) open(ctx context.Context, name string) (*resume.Stream, error) {
+	s, path := resume.New(v.grace), v.path+"/streams/"+name
+	v.mu.Lock()
+	if v.ctx.Err() != nil {
+		s.Fail(net.ErrClosed)
+	}
+	v.streams[s] = false
+	v.mu.Unlock()
+	lost, err := v.connect(ctx, s, http.MethodPut, path)
+	go func() {
+		for again := err; again == nil; {
+			if <-lost; s.Err() != nil {
+				break
+			}
+			v.note(s, true)
+			if lost, again = v.connect(context.Background(), s, http.MethodPost, path); again == nil {
+				v.note(s, false)
+			}
+		}
+		v.mu.Lock()
+		defer v.mu.Unlock()
+		delete(v.streams, s)
+	}()
+	return s, err
+}
+
+// connect tries for as long as s waits, and ends s if it fails.
+func (v *remoteVM) connect(ctx context.Context, s *resume.Stream, method, path string) (lost <-chan struct{}, err error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	go func() {
+		select {
+		case <-s.Done():
+			cancel()
+		case <-ctx.Done():
+		}
+	}()
+	if err = s.Err(); err == nil {
+		err = persist(ctx, maxGrace, func() (err error) {
+			lost, err = v.attach(ctx, s, method, path)
+			return err
+		})
+	}
+	if err != nil {
+		s.Fail(err)
+		return nil, s.Err()
+	}
+	return lost, nil
+}
+
+func (v *remoteVM) attach(ctx context.Context, s *resume.Stream, method, path string) (<-chan struct{}, error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout/3)
+	defer cancel()
+	ours := s.Detach()
+	request := v.client.request(ctx, method, path, nil, 0)
+	request.Header.Set("Connection", "Upgrade")
+	request.Header.Set("Upgrade", streamProtocol)
+	request.Header.Set(receivedHeader, strconv.FormatUint(ours, 10))
+	response, err := v.client.send(request, http.StatusSwitchingProtocols)
+	if err != nil {
+		return nil, err
+	}
+	link, ok := response.Body.(io.ReadWriteCloser)
+	theirs, err := strconv.ParseUint(response.Header.Get(receivedHeader), 10, 64)
+	if !ok || err != nil {
+		_ = response.Body.Close()
+		return nil, refuse(codeFailed, "%v", resume.ErrProtocol)
+	}
+	lost, err := s.Attach(link, ours, theirs)
+	if err != nil {
+		return nil, refuse(codeFailed, "%v", err)
+	}
+	return lost, nil
+}
+
+// note tells of the first stream that is lost, and of the last that is back.
+func (v *remoteVM) note(s *resume.Stream, lost bool) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	v.streams[s] = lost
+	for other, lost := range v.streams {
+		if lost && other != s {
+			return
+		}
+	}
+	switch warn := v.client.Warn; {
+	case warn == nil || v.ctx.Err() != nil:
+	case lost:
+		warn(fmt.Sprintf("lost the connection to the runner: trying again for %v", v.grace))
+	default:
+		warn("connected to the runner again")
+	}
+}
+
+func (v *remoteVM) Destroy() {
+	v.destroy.Do(func() {
+		ctx, cancel := context.WithTimeout(context.Background(), destroyLimit)
+		defer cancel()
+		v.mu.Lock()
+		v.cancel()
+		streams := maps.Clone(v.streams)
+		v.mu.Unlock()
+		for s := range streams {
+			_ = s.Close()
+		}
+		if !v.kept.Load() && v.client.Remove(ctx, v.id) != nil {
+			cancel()
+		}
+		for s := range streams {
+			select {
+			case <-s.Done():
+			case <-ctx.Done():
+				s.Fail(net.ErrClosed)
+			}
+		}
+	})
+}
+
+// A conn tells a runner that has gone from a guest that has.
+type conn struct{ *resume.Stream }
+
+func (c conn) Read(p []byte) (int, error) {
+	n, err := c.Stream.Read(p)
+	return n, blame(err)
+}
+
+func (c conn) Write(p []byte) (int, error) {
+	n, err := c.Stream.Write(p)
+	return n, blame(err)
+}
+
+func blame(err error) error {
+	if err == nil || errors.Is(err, io.EOF) || errors.Is(err, net.ErrClosed) || errors.Is(err, os.ErrDeadlineExceeded) {
+		return err
+	}
+	return fmt.Errorf("%w: %w", host.ErrRunnerGone, err)
+}

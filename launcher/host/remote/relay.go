@@ -1,0 +1,191 @@
+package remote
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"strconv"
+	"sync/atomic"
+	"time"
+
+	"github.com/cloister/cloister/launcher/host/remote/internal/resume"
+)
+
+type streamID struct{ vm, stream string }
+
+// A stream is the server's end of one of a client's connections to a guest.
+type stream struct {
+	*resume.Stream
+	token  string // the id of the one that opened it
+	cancel context.CancelCauseFunc
+}
+
+// attach makes the request's connection the one that carries a stream.
+func (s *Server) attach(w http.ResponseWriter, r *http.Request, c caller) error {
+	theirs, err := strconv.ParseUint(r.Header.Get(receivedHeader), 10, 64)
+	if err != nil || r.Header.Get("Upgrade") != streamProtocol {
+		return refuse(codeInvalid, "a stream needs the upgrade %s, and %s", streamProtocol, receivedHeader)
+	}
+	st, err := s.stream(r, c)
+	if err != nil {
+		return err
+	}
+	conn, buffered, err := http.NewResponseController(w).Hijack()
+	if err != nil {
+		return err
+	}
+	ours := st.Detach()
+	_ = conn.SetDeadline(time.Now().Add(requestTimeout))
+	_, err = fmt.Fprintf(conn, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: %s\r\n%s: %d\r\n\r\n", streamProtocol, receivedHeader, ours)
+	// From here on the client learns of a fault by losing the connection.
+	if err == nil && buffered.Reader.Buffered() == 0 {
+		_ = conn.SetDeadline(time.Time{}) // the stream has heartbeats
+		_, _ = st.Attach(conn, ours, theirs)
+	} else {
+		_ = conn.Close()
+	}
+	return nil
+}
+
+// stream finds the one that r names, or for a PUT opens it.
+func (s *Server) stream(r *http.Request, c caller) (*stream, error) {
+	id := streamID{r.PathValue("vm"), r.PathValue("stream")}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if st := c.account.streams[id]; st != nil && st.token == c.token {
+		return st, nil
+	} else if st != nil || r.Method != http.MethodPut {
+		return nil, refuse(codeNotFound, "the runner has given up the connection, or was restarted")
+	}
+	v, err := c.find(r)
+	if err != nil {
+		return nil, err
+	}
+	if err := s.checkStream(c, v, id); err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithCancelCause(v.ctx)
+	st := &stream{resume.New(s.options.Grace), c.token, cancel}
+	c.account.streams[id] = st
+	if id.stream == holdStream && !v.kept {
+		v.stopTimer()
+	}
+	s.running.Go(func() {
+		defer cancel(nil)
+		if id.stream == holdStream {
+			s.hold(ctx, v, st)
+		} else {
+			s.relay(ctx, v, st)
+		}
+		<-st.Done()
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(c.account.streams, id)
+	})
+	return st, nil
+}
+
+func (s *Server) checkStream(c caller, v *vm, id streamID) error {
+	open := 0
+	for other := range c.account.streams {
+		if other.vm == id.vm {
+			open++
+		}
+	}
+	// Streams outlast their VM while they have something to deliver.
+	if open >= maxStreams || len(c.account.streams) >= maxStreams*(len(c.account.vms)+1) {
+		return refuse(codeBusy, "a VM may have %d connections at once", maxStreams)
+	} else if id.stream == holdStream {
+		return nil
+	} else if !idPattern().MatchString(id.stream) {
+		return refuse(codeInvalid, "a stream's id is 16 hex digits")
+	}
+	select {
+	case <-v.booted:
+		return v.failure
+	default:
+		return refuse(codeInvalid, "the VM has not booted yet")
+	}
+}
+
+func (s *Server) hold(ctx context.Context, v *vm, st *stream) {
+	why := error(errReleased)
+	select {
+	case <-ctx.Done():
+		why = context.Cause(ctx)
+		st.CloseWith(why.Error())
+	case <-st.Done():
+		if errors.Is(st.Err(), resume.ErrLost) {
+			why = errAbandoned
+		}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !v.kept {
+		v.end(why)
+	}
+}
+
+// relay copies both ways until either side has ended.
+func (s *Server) relay(ctx context.Context, v *vm, st *stream) {
+	guest, err := v.guest.Dial()
+	if err != nil {
+		_ = st.Close()
+		return
+	}
+	interrupt := func() {
+		_ = guest.SetDeadline(time.Now()) // Close alone leaves a Read waiting
+		_ = guest.Close()
+	}
+	sent := make(chan struct{})
+	go func() {
+		defer close(sent)
+		if pump(guest, st, &s.metrics.toGuests) != nil {
+			_, _ = io.Copy(io.Discard, st) // what the guest has already said is still to be delivered
+		}
+		interrupt()
+	}()
+	go func() {
+		select {
+		case <-sent:
+		case <-st.Done():
+			// A guest that takes nothing more does not keep its client's last bytes for ever.
+			limit := time.AfterFunc(requestTimeout, interrupt)
+			<-sent
+			limit.Stop()
+		}
+	}()
+	// A guest that stopped by itself is not the runner's doing, and may have last words.
+	tell := func() {
+		if why := context.Cause(ctx); why != nil && !errors.Is(why, errHalted) {
+			st.CloseWith(why.Error())
+			interrupt()
+		}
+	}
+	defer context.AfterFunc(ctx, tell)()
+	if pump(st, guest, &s.metrics.fromGuests) == nil {
+		tell()
+		_ = st.Close()
+		interrupt()
+	}
+	<-sent
+}
+
+// pump copies until from ends, and returns an error only if to has.
+func pump(to, from net.Conn, count *atomic.Int64) error {
+	buf := make([]byte, 64<<10)
+	for more := true; more; {
+		n, err := from.Read(buf)
+		if more = err == nil; n == 0 {
+			continue
+		}
+		count.Add(int64(n))
+		if _, err := to.Write(buf[:n]); err != nil {
+			return err
+		}
+	}
+	return nil
+}

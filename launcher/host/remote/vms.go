@@ -1,0 +1,248 @@
+package remote
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"strings"
+	"time"
+
+	"github.com/cloister/cloister/launcher/host"
+)
+
+// poll is how long a request waits for a boot before it says "not yet".
+const poll = 10 * time.Second
+
+// An ending is why a VM or a stream ended: a word for logs and metrics, and a
+// sentence for the client.
+type ending struct{ word, sentence string }
+
+func (e *ending) Error() string { return e.sentence }
+
+var (
+	errRemoved   = &ending{"removed", "the VM was removed"}
+	errReleased  = &ending{"released", "the VM's client let it go"}
+	errAbandoned = &ending{"abandoned", "the VM's client was away for more than the grace time"}
+	errExpired   = &ending{"expired", "the VM's time ran out"}
+	errRevoked   = &ending{"revoked", "the token was revoked, or has expired"}
+	errStopped   = &ending{"stopped", "the runner was stopped"}
+	errHalted    = &ending{"halted", "the guest stopped"}
+
+	errStopping = refuse(codeStopping, "the runner is stopping")
+	errNoVM     = refuse(codeNotFound, "%v", host.ErrNotFound)
+)
+
+// A vm counts against its tenant from its admission until it is gone.
+type vm struct {
+	size usage
+	// ctx ends with an *ending.
+	ctx context.Context
+	end context.CancelCauseFunc
+	// guest and failure are set before booted is closed.
+	booted, gone chan struct{}
+	guest        host.VM
+	failure      error
+
+	// The server's lock guards these. The timer waits for the hold stream, or for
+	// the end of the time that the VM is kept.
+	kept  bool
+	timer *time.Timer
+}
+
+// endAfter replaces the timer.
+func (v *vm) endAfter(d time.Duration, why *ending) {
+	v.stopTimer()
+	v.timer = time.AfterFunc(d, func() { v.end(why) })
+}
+
+func (v *vm) stopTimer() {
+	if v.timer != nil {
+		v.timer.Stop()
+	}
+}
+
+// find needs the lock. A tenant's ids are its own, so another's is simply unknown.
+func (c caller) find(r *http.Request) (*vm, error) {
+	if v := c.account.vms[r.PathValue("vm")]; v != nil && v.ctx.Err() == nil {
+		return v, nil
+	}
+	return nil, errNoVM
+}
+
+// launch returns once the VM is admitted. The client chooses the id, so it can
+// repeat a request whose answer was lost.
+func (s *Server) launch(r *http.Request, c caller, in launchRequest) (status, error) {
+	id, spec, accepted := r.PathValue("vm"), in.spec(), status{GraceMS: s.options.Grace.Milliseconds()}
+	if !idPattern().MatchString(id) {
+		return accepted, refuse(codeInvalid, "a VM's id is 16 hex digits")
+	}
+	if err := s.checkLaunch(&in); err != nil {
+		return accepted, err
+	}
+	size := usage{1, int64(in.CPUs), in.Memory, in.Scratch}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if c.account.vms[id] != nil {
+		return accepted, nil
+	}
+	if err := s.admit(c, size); err != nil {
+		return accepted, err
+	}
+	unpin, err := s.locate(c, &in, &spec)
+	if err != nil {
+		return accepted, err
+	}
+	v := &vm{size: size, booted: make(chan struct{}), gone: make(chan struct{})}
+	v.ctx, v.end = context.WithCancelCause(context.Background())
+	v.endAfter(s.options.Grace, errAbandoned)
+	c.account.vms[id] = v
+	s.running.Go(func() {
+		s.live(c, id, v, spec)
+		unpin()
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		v.stopTimer()
+		delete(c.account.vms, id)
+		close(v.gone)
+	})
+	return accepted, nil
+}
+
+func (s *Server) checkLaunch(in *launchRequest) error {
+	if err := s.offers(in.Platform); err != nil {
+		return err
+	}
+	if err := in.check(s.private()); err != nil {
+		return err
+	}
+	if checker, ok := s.options.Runner.(interface{ Check(host.Spec) error }); ok {
+		if err := checker.Check(in.spec()); err != nil {
+			return refuse(codeInvalid, "on the runner: %v", err)
+		}
+	}
+	return nil
+}
+
+// locate fills in spec's paths. The files stay until unpin.
+func (s *Server) locate(c caller, in *launchRequest, spec *host.Spec) (unpin func(), err error) {
+	if s.private() {
+		for i, f := range in.files() {
+			*paths(spec)[i] = f.Path
+		}
+		return func() {}, nil
+	}
+	files := in.files()
+	if unpin, err = s.store.pin(c.Tenant, files[:]); err != nil {
+		return nil, err
+	}
+	for i, f := range files {
+		*paths(spec)[i] = s.store.path(blobID{c.ID, f.SHA256})
+	}
+	if err := checkKernel(spec.Kernel); err != nil {
+		unpin()
+		return nil, err
+	}
+	return unpin, nil
+}
+
+// live is a VM's life, from boot to destruction.
+func (s *Server) live(c caller, id string, v *vm, spec host.Spec) {
+	log, began := s.log.With("tenant", c.Name, "vm", id), time.Now()
+	guest, err := s.options.Runner.Launch(v.ctx, spec)
+	v.guest, v.failure = guest, s.bootFailure(err)
+	close(v.booted)
+	var halted <-chan struct{}
+	if err != nil {
+		log.Warn("vm failed", "error", err.Error())
+	} else {
+		log.Info("vm started", "platform", spec.Platform, "manifest", spec.Manifest.String(), "cpus", spec.CPUs, "memory", spec.Memory,
+			"scratch", spec.Scratch, "vmm", guest.VMM(), "accel", guest.Accel(), "ms", time.Since(began).Milliseconds())
+		if watched, ok := guest.(interface{ Done() <-chan struct{} }); ok {
+			halted = watched.Done()
+		}
+	}
+	// A VM that failed stays for its client to hear why.
+	select {
+	case <-v.ctx.Done():
+	case <-halted:
+		v.end(errHalted)
+	}
+	why, _ := errors.AsType[*ending](context.Cause(v.ctx))
+	word := "failed"
+	if err == nil {
+		guest.Destroy()
+		word = why.word
+	}
+	s.metrics.ended(word)
+	log.Info("vm ended", "reason", word, "ms", time.Since(began).Milliseconds())
+}
+
+func (s *Server) bootFailure(err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, host.ErrDiedBooting):
+		return refuse(codeDied, "%v", host.ErrDiedBooting)
+	case s.private():
+		return refuse(codeFailed, "%v", err)
+	}
+	return refuse(codeFailed, "on the runner: %.2000s", strings.ReplaceAll(err.Error(), s.store.dir, ""))
+}
+
+func (s *Server) status(r *http.Request, c caller, _ none) (status, error) {
+	now := status{GraceMS: s.options.Grace.Milliseconds()}
+	s.mu.Lock()
+	v, err := c.find(r)
+	now.Kept = err == nil && v.kept
+	s.mu.Unlock()
+	if err != nil {
+		return now, err
+	}
+	select {
+	case <-v.booted:
+		if v.failure == nil {
+			now.VMM, now.Accel, now.Restored = v.guest.VMM(), v.guest.Accel(), host.Restored(v.guest)
+		}
+		return now, v.failure
+	case <-time.After(poll):
+	case <-r.Context().Done():
+	}
+	return now, nil
+}
+
+func (s *Server) keep(r *http.Request, c caller, in keepRequest) (none, error) {
+	if in.TTL <= 0 {
+		return none{}, refuse(codeInvalid, "the time to keep a VM must be positive")
+	} else if in.TTL > c.Quota.Keep && !s.private() {
+		return none{}, refuse(codeTooLarge, "the tenant %q may keep a VM for %v, and not for %v", c.Name, time.Duration(c.Quota.Keep), time.Duration(in.TTL))
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	v, err := c.find(r)
+	if err != nil {
+		return none{}, err
+	} else if s.stopping {
+		return none{}, errStopping
+	}
+	v.kept = true
+	v.endAfter(time.Duration(in.TTL), errExpired)
+	return none{}, nil
+}
+
+// remove also waits for a VM that is already on its way out, so that its room is
+// free when the client goes on.
+func (s *Server) remove(r *http.Request, c caller, _ none) (none, error) {
+	s.mu.Lock()
+	v := c.account.vms[r.PathValue("vm")]
+	s.mu.Unlock()
+	if v == nil {
+		return none{}, errNoVM
+	}
+	v.end(errRemoved)
+	select {
+	case <-v.gone:
+		return none{}, nil
+	case <-r.Context().Done():
+		return none{}, refuse(codeLater, "the VM is not yet gone")
+	}
+}

@@ -133,8 +133,6 @@ func (p *plan) tpmRoot(ctx context.Context) (*x509.Certificate, error) {
 	return roots[0], nil
 }
 
-func (p *plan) choosePolicy() error { return p.settlePolicy(context.Background()) }
-
 // settlePolicy predicts from what the bundle recorded when it was built, and not
 // from the files that the host is about to boot.
 func (p *plan) settlePolicy(ctx context.Context) error {

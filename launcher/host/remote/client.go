@@ -161,12 +161,14 @@ func sleep(ctx context.Context, d time.Duration) error {
 }
 
 // persist repeats try, which must be safe to repeat, until the runner answers it or
-// has been out of reach for longer than patience.
+// has been out of reach for longer than patience. It tries twice in any case, since
+// a connection that was idle may be stale.
 func persist(ctx context.Context, patience time.Duration, try func() error) error {
 	var since time.Time
 	for pause := 20 * time.Millisecond; ; pause = min(2*pause, time.Second) {
 		err := try()
-		if since.IsZero() {
+		first := since.IsZero()
+		if first {
 			since = time.Now()
 		}
 		limit := patience
@@ -175,7 +177,7 @@ func persist(ctx context.Context, patience time.Duration, try func() error) erro
 		} else if _, refused := errors.AsType[*refusal](err); refused || err == nil {
 			return err
 		}
-		if time.Since(since) >= limit {
+		if !first && time.Since(since) >= limit {
 			return err
 		} else if err := sleep(ctx, pause); err != nil {
 			return err

@@ -46,7 +46,7 @@ type brittle struct {
 
 func (b *brittle) Write(p []byte) (int, error) {
 	if b.left -= len(p); b.left < 0 {
-		_, _ = b.Conn.Write(p[:len(p)+b.left])
+		_, _ = b.Conn.Write(p[:max(0, len(p)+b.left)])
 		return len(p), b.Close()
 	}
 	return b.Conn.Write(p)

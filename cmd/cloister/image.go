@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"text/tabwriter"
 
@@ -13,13 +14,13 @@ import (
 func imageCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "image",
-		Short:   "Hash, list and remove images",
+		Short:   "Build, hash, list and remove images",
 		Example: "  cloister image hash python:3.13-slim",
 		// Without these two, cobra answers a mistyped subcommand with help and status 0.
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
-	cmd.AddCommand(&cobra.Command{
+	cmd.AddCommand(imageBuildCommand(), &cobra.Command{
 		Use:   "hash [IMAGE]",
 		Short: "Print the root hash that a policy pins an image by",
 		Long: `Print the dm-verity root hash of a registry reference, an OCI folder or a "docker save" archive,
@@ -82,7 +83,7 @@ func listImages(cmd *cobra.Command, store *image.Store, _ []string) error {
 	table := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 2, ' ', 0)
 	_, _ = fmt.Fprintln(table, "NAME\tROOT HASH\tSIZE\tADDED")
 	for _, e := range entries {
-		_, _ = fmt.Fprintf(table, "%s\t%s\t%dM\t%s\n", printable(e.Name), e.RootHash, e.Size>>20+1, e.Added.Format("2006-01-02"))
+		_, _ = fmt.Fprintf(table, "%s\t%s\t%dM\t%s\n", printable(cmp.Or(e.Name, "(built)")), e.RootHash, e.Size>>20+1, e.Added.Format("2006-01-02"))
 	}
 	return table.Flush()
 }

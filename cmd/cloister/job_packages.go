@@ -32,6 +32,10 @@ func (f *packageFlags) addTerms(flags *pflag.FlagSet) {
 	flags.StringArrayVar(&f.hosts, "package-host", nil, "let an index keep its files on `HOST[:PORT]`")
 }
 
+func (f *packageFlags) hasTerms() bool {
+	return len(f.hosts)+len(f.allow)+len(f.deny)+len(f.trust)+len(f.minAge) > 0
+}
+
 func (f *packageFlags) packages() (launcher.Packages, error) {
 	p := launcher.Packages{LockFiles: f.locks}
 	open := map[manifest.Ecosystem]*launcher.PackageIndex{}
@@ -50,7 +54,7 @@ func (f *packageFlags) packages() (launcher.Packages, error) {
 			open[e] = &launcher.PackageIndex{URL: url, Hosts: f.hosts, Before: before}
 		}
 	}
-	if len(open) == 0 && len(f.hosts)+len(f.allow)+len(f.deny)+len(f.trust)+len(f.minAge) > 0 {
+	if len(open) == 0 && f.hasTerms() {
 		return p, errors.New("the package gate is shut, so its other flags would do nothing: add --packages pip or --packages npm")
 	}
 	p.Pip, p.NPM = open[manifest.Pip], open[manifest.NPM]

@@ -26,7 +26,7 @@ type Disk struct {
 	Blocks uint64
 	// Name is the reference as it was given, or the last element of a local path.
 	// Digest is the image's OCI digest or, from an archive that has none, its
-	// image ID. Build leaves both empty.
+	// image ID. Build leaves both empty, and Extend the digest.
 	Name, Digest string
 }
 

@@ -96,7 +96,9 @@ func (s *Store) alias(ctx context.Context, want, have record) (record, error) {
 }
 
 func insert(records []record, added record) []record {
-	records = slices.DeleteFunc(records, func(r record) bool { return r.Source == added.Source && r.Digest == added.Digest })
+	records = slices.DeleteFunc(records, func(r record) bool {
+		return r.Source == added.Source && r.Digest == added.Digest && r.ID == added.ID
+	})
 	for i, r := range records {
 		records[i].Superseded = r.Superseded || r.Source == added.Source
 	}
@@ -182,7 +184,7 @@ func (s *Store) Remove(ctx context.Context, which string) ([]Entry, error) {
 }
 
 func selectDisks(records []record, which string) (map[manifest.Bytes32]bool, error) {
-	var sources []string
+	sources := []string{builtSource(which)}
 	if remote, err := oci.OpenRemote(which); err == nil {
 		sources = append(sources, remote.Name())
 		remote.Close()
@@ -194,7 +196,7 @@ func selectDisks(records []record, which string) (map[manifest.Bytes32]bool, err
 
 	byName, byHash := map[manifest.Bytes32]bool{}, map[manifest.Bytes32]bool{}
 	for _, r := range records {
-		if r.Name == which || slices.Contains(sources, r.Source) {
+		if r.Name == which && which != "" || slices.Contains(sources, r.Source) {
 			byName[r.RootHash] = true
 		}
 		if len(digits) >= 8 && (strings.HasPrefix(r.RootHash.String(), digits) || strings.HasPrefix(r.Digest, "sha256:"+digits)) {

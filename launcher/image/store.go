@@ -32,16 +32,20 @@ var errNoDir = errors.New("the image store has no folder")
 
 // Get returns the disk of an image, converting it if the store has none. The
 // ref is a registry reference, or the path of an OCI layout or of an archive
-// from `docker save`, with :NAME after it if that holds several images.
+// from `docker save`, with :NAME after it if that holds several images. The root
+// hash of a stored disk, or a name given to Extend, comes before those.
 func (s *Store) Get(ctx context.Context, ref string) (*Disk, error) {
 	if s.Dir == "" {
 		return nil, errNoDir
 	}
-	get := s.getRemote
-	if oci.IsLocal(ref) {
-		get = s.getLocal
+	r, built, err := s.getBuilt(ref)
+	switch {
+	case built:
+	case oci.IsLocal(ref):
+		r, err = s.getLocal(ctx, ref)
+	default:
+		r, err = s.getRemote(ctx, ref)
 	}
-	r, err := get(ctx, ref)
 	if err != nil {
 		return nil, plainError{fmt.Errorf("image %s: %w", ref, err)}
 	}

@@ -17,9 +17,11 @@ const maxIncludes = 100
 type Requirements struct {
 	// Lines and Constraints are for pip: whole lines, without comments or includes.
 	Lines, Constraints []string
-	// Indexes are the URLs of --index-url and --extra-index-url, which Lines lacks.
-	Indexes []string
-	Pins    Pins
+	// Index is the last --index-url, and ExtraIndex tells of an --extra-index-url.
+	// Lines has neither.
+	Index      string
+	ExtraIndex bool
+	Pins       Pins
 	// Unlocked, unless nil, tells of the first line that gives no hash.
 	Unlocked error
 
@@ -96,11 +98,13 @@ func (r *Requirements) line(place string, words []string, constraints bool, with
 			return r.include(path, constraints || kind[0] == "-c", within)
 		}
 	}
-	for _, kind := range [][2]string{{"-i", "--index-url"}, {"", "--extra-index-url"}} {
-		if url, ok := option(words, kind[0], kind[1]); ok {
-			r.Indexes = append(r.Indexes, url)
-			return nil
-		}
+	if url, ok := option(words, "-i", "--index-url"); ok {
+		r.Index = url
+		return nil
+	}
+	if _, ok := option(words, "", "--extra-index-url"); ok {
+		r.ExtraIndex = true
+		return nil
 	}
 	if constraints {
 		r.Constraints = append(r.Constraints, strings.Join(words, " "))

@@ -14,6 +14,7 @@ import (
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/activity"
+	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/launcher/image"
 	"github.com/cloister/cloister/launcher/internal/lockfile"
 )
@@ -83,6 +84,8 @@ func (c *Client) BuildImage(ctx context.Context, b Build) (*Built, error) {
 			built.Activity = result.Activity
 			return cmp.Or(err, installFailure(result))
 		}
+	} else if b.Network.Packages.Pip != nil {
+		return built, errors.New("the gate's terms would do nothing, since there are no requirements")
 	}
 	store := &image.Store{Dir: c.Dirs.Images(), Progress: c.Progress, Warn: c.Warn}
 	base, err := c.baseImage(ctx, store, b.From)
@@ -118,6 +121,11 @@ func (b Build) job(dir string) (Job, error) {
 	if b.Limits.Memory == 0 && b.Limits.Disk == 0 {
 		job.Limits.Memory = 2048 * mib
 	}
+	for _, s := range b.Secrets {
+		if !slices.ContainsFunc(b.Network.Credentials, func(c manifest.Credential) bool { return c.Secret == s.Name }) {
+			return job, fmt.Errorf("a package could read the secret %q and leave it in the image: send it with --credential", s.Name)
+		}
+	}
 	r, err := lockfile.ReadRequirements(b.Requirements...)
 	if err != nil {
 		return job, err
@@ -145,7 +153,7 @@ func (b Build) job(dir string) (Job, error) {
 
 // useWheels sends the packages in the folder, and nothing else that lies there.
 func (b Build) useWheels(job *Job, r *lockfile.Requirements) error {
-	if b.Network.Packages.Pip != nil {
+	if b.Network.Packages.Pip != nil || len(b.Network.Allow) > 0 {
 		return errors.New("a build from local wheels has no network, so the gate's terms would do nothing")
 	}
 	entries, err := os.ReadDir(b.Wheels)

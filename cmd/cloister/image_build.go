@@ -11,19 +11,20 @@ import (
 
 	"github.com/cloister/cloister/attest/activity"
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/cmd/cloister/internal/flagtext"
 	"github.com/cloister/cloister/launcher"
 	"github.com/cloister/cloister/launcher/image"
 )
 
 type buildFlags struct {
-	build        launcher.Build
-	copies       []string
-	index, accel string
-	json         bool
-	terms        packageFlags
-	network      networkFlags
-	gateway      gatewayFlags
-	limits       limitFlags
+	build           launcher.Build
+	copies, secrets []string
+	index, accel    string
+	json            bool
+	terms           packageFlags
+	network         networkFlags
+	gateway         gatewayFlags
+	limits          limitFlags
 }
 
 func imageBuildCommand() *cobra.Command {
@@ -52,7 +53,8 @@ pip runs in a plain VM that holds no data. It reads an index through the package
 	flags.BoolVar(&f.json, "json", false, "print the root hash, the installs and the denials as JSON")
 	flags.Bool("simulate", false, "changes nothing: the VM of a build is always a plain one")
 	f.terms.addTerms(flags)
-	//UPSTREAM
+	flags.StringArrayVar(&f.secrets, "secret", nil, "read the secret of a --credential: `NAME=@FILE`")
+	f.network.addUpstream(flags)
 	f.gateway.add(flags)
 	f.limits.add(flags)
 	return cmd
@@ -104,7 +106,17 @@ func (f *buildFlags) complete() (err error) {
 	if err := errors.Join(f.limits.apply(&job), f.network.apply(&job)); err != nil {
 		return err
 	}
-	b.Limits, b.Network, b.Secrets = job.Limits, job.Network, job.Secrets
+	b.Limits, b.Network = job.Limits, job.Network
+	for _, text := range f.secrets {
+		if !strings.Contains(text, "=") {
+			return errors.New("--secret names no file: use NAME=@FILE")
+		}
+		secret, err := flagtext.Secret(text, nil)
+		if err != nil {
+			return err
+		}
+		b.Secrets = append(b.Secrets, secret)
+	}
 	if f.index != "" || f.terms.hasTerms() {
 		f.terms.indexes = []string{"pip"}
 		if b.Network.Packages, err = f.terms.packages(); err != nil {

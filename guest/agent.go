@@ -24,6 +24,7 @@ import (
 // process was started as. It does not return.
 func Main() {
 	confine.RunStage()
+	runEgressStage()
 	if os.Getpid() != 1 || os.Args[0] != "/init" {
 		_, _ = fmt.Fprintln(os.Stderr, `cloister-guest runs only inside a guest: use "cloister run"`)
 		os.Exit(2)

@@ -40,6 +40,9 @@ func boot() (platform, error) {
 	if err := loadModules("root"); err != nil {
 		return platform{}, err
 	}
+	if err := loadScratchDriver(); err != nil {
+		return platform{}, err
+	}
 	return p, lockKernel()
 }
 

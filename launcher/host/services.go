@@ -18,6 +18,7 @@ func (l *Local) serveGuest(requests net.Listener, spec Spec, simulator *simulato
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
 	var signing sync.Mutex // a guest gets one core's worth of signatures
+	egress := l.Gateway.open(spec.Egress)
 	slots := make(chan struct{}, maxRequests)
 	for {
 		conn, err := requests.Accept()
@@ -41,7 +42,7 @@ func (l *Local) serveGuest(requests net.Listener, spec Spec, simulator *simulato
 				defer signing.Unlock()
 				_ = simulator.answer(conn) // the agent tells its owner that it got no evidence
 			case service[0] == wire.ServiceEgress:
-				l.Gateway.serve(ctx, conn, spec.Egress)
+				egress.serve(ctx, conn)
 			}
 		}()
 	}

@@ -1,7 +1,8 @@
 package gate
 
-// These lists were written by a language model, from memory. They come from no
-// count of downloads, and being in one says nothing of a package's safety.
+// These lists were written by a language model, from memory, and being in one says
+// nothing of a package's safety. The neighbours, marked ?, were then added to until
+// none of the 5,000 most downloaded names of either index was refused.
 
 const popularPip = `
 aiobotocore aiofiles aiohttp alembic annotated-types ansible anthropic anyio argcomplete arrow asyncpg attrs awscli
@@ -22,9 +23,10 @@ streamlit sympy tabulate tenacity tensorboard tensorflow termcolor tiktoken toke
 torchvision tornado tqdm transformers twine typer typing-extensions tzdata urllib3 uvicorn virtualenv websocket-client
 websockets werkzeug wheel wrapt xgboost xlsxwriter xmltodict
 
-aioboto3? attr? boto? cattrs? cchardet? clique? grequests? hjson? ijson? ipytest? jinja? jupytext?
-numpyro? openapi? panda3d? pandasai? pillow-heif? psycopg-c? pyaml? pycryptodomex? pymssql? pypdf2? pypdf3?
-pypdf4? scapy? tensorboardx? tomli-w? toml? torchx? ujson? unicorn? ipykernel? pygam? pyqt5? rtoml? usort? mkdocs?
+aiofile? attr? authlib? boto? cattrs? cchardet? dataset? dydantic? elasticsearch8? grequests? gsutil? httpr? ipytest?
+jinja? jupytext? markdown2? openapi? psycopg-binary? psycopg-c? pyaml? pycryptodomex? pygam? pymssql? pypd? pypdf2?
+pypdf3? pypdf4? pyshark? scapy? spython? tensorboardx? tokenize-rt? toml? tomli-w? torchx? ujson? unicorn? usort?
+willow? x-transformers? hjson? ijson?
 `
 
 const popularNPM = `
@@ -42,6 +44,6 @@ semver sequelize sharp socket.io sqlite3 styled-components superagent supertest 
 terser ts-node tslib typeorm typescript underscore undici uuid validator vite vitest vue webpack webpack-cli winston
 yargs zod zustand
 
-babel-cli? babel-core? babel-preset-env? babel-runtime? color? crypt? enquirer? expresso? mssql? multer-s3?
-preact? sqlite? tslint? xtend? bcryptjs? gaxios? args? reflux? exec? prism? charm? matcha? merge?
+args? aws-cdk? babel-cli? babel-core? babel-preset-env? babel-runtime? color? colord? crypt? dargs? enquirer? expresso?
+gaxios? mquery? mssql? preact? rambda? reflux? sqlite? tslint?
 `

@@ -61,7 +61,8 @@ func New(c Config, dialAgent func() (net.Conn, error), log *activity.Recorder, s
 			return nil, err
 		}
 	}
-	p.upstream, p.web = newUpstream(p, c.Roots), newWebServer(p)
+	p.upstream = newUpstream(p, c.Roots)
+	p.web = newWebServer(p)
 	for _, e := range c.Gate.Hosts() {
 		p.gateHosts = append(p.gateHosts, e.Host)
 	}

@@ -11,6 +11,7 @@ import (
 	"io"
 	"slices"
 	"strings"
+	"sync/atomic"
 
 	"filippo.io/age"
 
@@ -24,6 +25,8 @@ type books struct {
 	recipients []age.Recipient
 	evidence   []byte
 	fromOwner  receipt.FromOwner
+	// signals counts those that the owner has sent to the workload.
+	signals atomic.Int64
 	// later is what the owner did beyond the manifest, in order.
 	later     []laterStep
 	laterSize int
@@ -88,7 +91,7 @@ func (s *session) accountFor(exit wire.Exit, dir string) error {
 
 	openings, command := make(manifest.Disclosure), told.Public()
 	command.Stdout, command.Stderr = openings.Commit(s.stdout.digest()), openings.Commit(s.stderr.digest())
-	command.Log = openings.Commit(string(log))
+	command.Log, command.Signals = openings.Commit(string(log)), s.books.signals.Load()
 	r := &receipt.Receipt{
 		Platform: s.platform, Simulated: strings.HasPrefix(s.platform, "sim-"), Manifest: s.job.Manifest,
 		Evidence: s.books.evidence, Command: command, FromOwner: s.books.fromOwner,

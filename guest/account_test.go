@@ -175,6 +175,7 @@ func TestAReceiptConfirmsNoGuess(t *testing.T) {
 	s, heard := ended(t, "yes")
 	s.activity.Deny("canary.example:443", "no rule allows it", "")
 	s.books.note("exec", `"canary"`)
+	s.books.signals.Add(2)
 	var commitments []manifest.Commitment
 	for range 2 {
 		check(t, s.accountFor(wire.Exit{Outcome: wire.NotFound, Detail: "canary"}, t.TempDir()))
@@ -186,7 +187,7 @@ func TestAReceiptConfirmsNoGuess(t *testing.T) {
 		r, key, err := receipt.Open(account.Receipt)
 		check(t, err)
 		text, err := json.Marshal(r)
-		if check(t, err); bytes.Contains(text, []byte("canary")) || r.Command.Denied != 1 {
+		if check(t, err); bytes.Contains(text, []byte("canary")) || r.Command.Denied != 1 || r.Command.Signals != 2 {
 			t.Errorf("the receipt says %s", text)
 		}
 		if want := receipt.ReportData(key); !bytes.Equal(r.Evidence, want[:]) {

@@ -149,7 +149,7 @@ func (sb *sandbox) openAccount(account wire.Account, exit wire.Exit) (*receipt.R
 		return nil, &RefusedError{Err: errors.New("the account of the run is not signed by the attested key")}
 	}
 	got, want := signed.Command, exit.Public()
-	want.Stdout, want.Stderr, want.Log = got.Stdout, got.Stderr, got.Log
+	want.Stdout, want.Stderr, want.Log, want.Signals = got.Stdout, got.Stderr, got.Log, got.Signals
 	if !bytes.Equal(signed.Manifest, sb.encoded) || !reflect.DeepEqual(got, want) {
 		return nil, errOtherAccount
 	}

@@ -55,6 +55,8 @@ type Command struct {
 	// Activity lacks the denials, whose text is the workload's. Denied counts them.
 	Activity activity.Log `json:"activity,omitzero"`
 	Denied   int64        `json:"denied,omitempty"`
+	// Signals counts those that the owner sent, which no manifest shows.
+	Signals int64 `json:"signals_from_owner,omitempty"`
 	// Stdout and Stderr commit to the streams' digests, and Log to the JSON of
 	// the exact ending, with the whole activity log.
 	Stdout manifest.Commitment `json:"stdout"`

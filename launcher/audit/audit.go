@@ -253,6 +253,9 @@ func (a *audit) noteLimits() {
 	if a.manifest.Interactive {
 		a.note("the run was interactive: what its owner sent later is not in the manifest, and is vouched for by the agent alone")
 	}
+	if n := a.receipt.Command.Signals; n > 0 {
+		a.note(fmt.Sprintf("the owner signalled the workload (%d), which may have cut its work short", n))
+	}
 	if len(a.Policy.Needs(a.job())) > 0 {
 		a.note("the policy has conditions on values that were not disclosed; ask the run's owner for the disclosure file")
 	}

@@ -108,7 +108,9 @@ func (r *run) policy(rest string) {
 	r.Policy = must(policies.Parse("policy", fmt.Appendf(nil, "version: 1\nplatforms: {sim-snp: {measurements: any, products: any}}\n%s\n", rest)))
 }
 
-func (r *run) verify(t *testing.T) *Verdict { return must(Verify(t.Context(), must(r.Sign(r.key)), r.Options)) }
+func (r *run) verify(t *testing.T) *Verdict {
+	return must(Verify(t.Context(), must(r.Sign(r.key)), r.Options))
+}
 
 // failures has "name: actual" for each check that failed, and "name?" for each undecided.
 func failures(v *Verdict) string {
@@ -213,6 +215,16 @@ func TestAfterTheCollateralHasExpired(t *testing.T) {
 				t.Errorf("%s: the collateral has not expired", platform)
 			}
 		})
+	}
+}
+
+func TestWhatTheOwnerDidLaterIsNoted(t *testing.T) {
+	r := newRun(t, attest.SimSNP)
+	r.Command.Signals = 1
+	r.Later = []receipt.Step{{Kind: "exec", Detail: r.Disclosure.Openings.Commit(`["ls"]`)}, {Kind: "put", Detail: manifest.Commitment{1}}}
+	v := r.verify(t)
+	if later := v.Receipt.Later; !strings.Contains(fmt.Sprint(v.Notes), "the owner signalled") || string(later[0].Detail) != `["ls"]` || later[1].Detail != nil {
+		t.Errorf("got %q and %q", v.Notes, later)
 	}
 }
 

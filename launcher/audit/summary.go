@@ -28,6 +28,8 @@ type Summary struct {
 	Exit      wire.Exit `json:"exit"`
 	Disclosed bool      `json:"exit_disclosed"`
 	Denied    int64     `json:"denied"`
+	// Signals counts those that the owner sent to the workload.
+	Signals int64 `json:"signals_from_owner"`
 	// Output and Stdout are digests, if they were disclosed.
 	Output string `json:"output,omitempty"`
 	Stdout string `json:"stdout,omitempty"`
@@ -73,7 +75,7 @@ func Inspect(envelope []byte, d *receipt.Disclosure) (*Summary, *attest.Evidence
 func (a *audit) summary() *Summary {
 	c := a.receipt.Command
 	s := &Summary{
-		Time: a.receipt.FromOwner.Time, ManifestDigest: a.digest, Manifest: a.manifest, Denied: c.Denied, Sealed: a.receipt.Sealed.File,
+		Time: a.receipt.FromOwner.Time, ManifestDigest: a.digest, Manifest: a.manifest, Denied: c.Denied, Signals: c.Signals, Sealed: a.receipt.Sealed.File,
 		Exit: wire.Exit{Outcome: wire.Outcome(c.Outcome), Code: c.Code, CPUMicros: c.CPUMicros, PeakMemory: c.PeakMemory, Activity: c.Activity},
 	}
 	if r := a.records.pinned; r != nil {

@@ -20,9 +20,9 @@ import (
 
 func receiptTitle(platform attest.Platform, c attest.Claims) string {
 	if platform.Simulated() {
-		return "SIMULATED receipt, with a " + strings.TrimPrefix(Title(platform, c), "SIMULATED ")
+		return "SIMULATED receipt: " + strings.TrimPrefix(Title(platform, c), "SIMULATED ")
 	}
-	return "Receipt, with evidence: " + Title(platform, c)
+	return "Receipt: " + Title(platform, c)
 }
 
 // ReceiptVerdict writes a checklist that ends in the verdict. Only what an

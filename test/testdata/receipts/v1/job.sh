@@ -1,0 +1,1 @@
+sort data.csv >/out/sorted; echo "$MODE"; echo oops >&2; exit 3

@@ -12,7 +12,7 @@ import (
 	"github.com/cloister/cloister/policies"
 )
 
-// An operation is POST /v1/NAME, with JSON each way.
+// An operation is POST /v1/NAME, with JSON each way. See serveRelease for the exception.
 type operation struct {
 	scope Scope
 	// operator marks one that concerns the whole broker.
@@ -27,7 +27,7 @@ type none struct{}
 var operations = map[string]operation{
 	"needs":     {scope: ScopeRelease, run: unary((*Broker).serveNeeds)},
 	"challenge": {scope: ScopeRelease, run: unary((*Broker).serveChallenge)},
-	"release":   {scope: ScopeRelease, run: unary((*Broker).serveRelease)},
+	"release":   {scope: ScopeRelease, run: serveRelease},
 
 	"secrets":        {scope: ScopeRead, run: unary((*Broker).secrets)},
 	"policy":         {scope: ScopeRead, run: unary((*Broker).policy)},
@@ -124,7 +124,6 @@ type jobRequest struct {
 	Disclosure manifest.Disclosure `json:"disclosure,omitempty"`
 	Nonce      manifest.Bytes32    `json:"nonce,omitzero"`
 	Guest      wire.Keys           `json:"guest,omitzero"`
-	Evidence   []byte              `json:"evidence,omitempty"`
 }
 
 func (b *Broker) readJob(ctx context.Context, r jobRequest) (policies.Job, error) {
@@ -147,12 +146,17 @@ func (b *Broker) serveChallenge(ctx context.Context, _ none) (wire.Challenge, er
 	return b.Challenge(ctx)
 }
 
-func (b *Broker) serveRelease(ctx context.Context, r jobRequest) (*wire.Release, error) {
-	job, err := b.readJob(ctx, r)
-	if err != nil {
-		return nil, err
-	}
-	return b.Release(ctx, Request{Nonce: r.Nonce, Guest: r.Guest, Evidence: r.Evidence, Job: job})
+// serveRelease takes one line of JSON, and after it the evidence as it is. That is most
+// of the request, and in JSON it would cost a tenth of the whole release.
+func serveRelease(ctx context.Context, b *Broker, body []byte, w io.Writer) error {
+	line, evidence, _ := bytes.Cut(body, []byte("\n"))
+	return unary(func(b *Broker, ctx context.Context, r jobRequest) (*wire.Release, error) {
+		job, err := b.readJob(ctx, r)
+		if err != nil {
+			return nil, err
+		}
+		return b.Release(ctx, Request{Nonce: r.Nonce, Guest: r.Guest, Evidence: evidence, Job: job})
+	})(ctx, b, line, w)
 }
 
 // direct is the link of whoever has opened the store.

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 
 	"filippo.io/age"
 
@@ -56,6 +57,10 @@ func call[Out, In any](ctx context.Context, c *Client, operation string, in In) 
 	if err != nil {
 		return out, err
 	}
+	return ask[Out](ctx, c, operation, body)
+}
+
+func ask[Out any](ctx context.Context, c *Client, operation string, body []byte) (out Out, err error) {
 	var answer bytes.Buffer
 	if err := c.link.send(ctx, c.Tenant, operation, body, &answer); err != nil {
 		return out, err
@@ -101,8 +106,12 @@ func (c *Client) Release(ctx context.Context, r Request) (*wire.Release, error) 
 	if err != nil {
 		return nil, err
 	}
-	request.Nonce, request.Guest, request.Evidence = r.Nonce, r.Guest, r.Evidence
-	release, err := call[wire.Release](ctx, c, "release", request)
+	request.Nonce, request.Guest = r.Nonce, r.Guest
+	line, err := json.Marshal(request)
+	if err != nil {
+		return nil, err
+	}
+	release, err := ask[wire.Release](ctx, c, "release", slices.Concat(line, []byte("\n"), r.Evidence))
 	if err != nil {
 		return nil, err
 	}

@@ -105,7 +105,6 @@ func (r *remote) post(ctx context.Context, tenant, name string, in []byte, out i
 		return err
 	}
 	request.Header.Set("Authorization", "Bearer "+r.token)
-	request.Header.Set("Content-Type", "application/json")
 	if tenant != "" {
 		request.Header.Set(tenantHeader, tenant)
 	}

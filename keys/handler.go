@@ -2,7 +2,6 @@ package keys
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -138,8 +137,11 @@ func (s *Server) enter(who caller) (leave func(), err error) {
 	if len(q.tokens) > 10000 {
 		clear(q.tokens)
 	}
-	own := cmp.Or(q.tokens[who.token.ID], newLimiter(s.rate))
-	q.tokens[who.token.ID] = own
+	own := q.tokens[who.token.ID]
+	if own == nil {
+		own = newLimiter(s.rate)
+		q.tokens[who.token.ID] = own
+	}
 	switch {
 	case q.inFlight >= maxInFlight:
 		return nil, fail(RateLimited, "the tenant has %d requests under way, which is the broker's limit", maxInFlight)

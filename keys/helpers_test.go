@@ -10,6 +10,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"sync"
@@ -32,6 +33,7 @@ var authority = sync.OnceValue(func() *sim.Authority { return must(sim.Open(simD
 
 func TestMain(m *testing.M) {
 	if text := os.Getenv(serveVariable); text != "" {
+		debug.SetGCPercent(GCPercent)
 		var home Home
 		must(0, json.Unmarshal([]byte(text), &home))
 		server, listener := must(home.Open(context.Background(), Options{Rate: 1e6})), listen()

@@ -132,6 +132,11 @@ func testRekey(t *testing.T, place, next string) {
 
 // spawn serves home from another process, until the function returned kills it.
 func spawn(t *testing.T, home Home) (url string, kill func()) {
+	url, _, kill = spawnProcess(t, home)
+	return url, kill
+}
+
+func spawnProcess(t testing.TB, home Home) (url string, pid int, kill func()) {
 	cmd := exec.CommandContext(t.Context(), must(os.Executable()))
 	cmd.Env, cmd.Stderr = append(os.Environ(), serveVariable+"="+string(must(json.Marshal(home)))), os.Stderr
 	out := must(cmd.StdoutPipe())
@@ -142,7 +147,7 @@ func spawn(t *testing.T, home Home) (url string, kill func()) {
 	})
 	url, err := bufio.NewReader(out).ReadString('\n')
 	check(t, err)
-	return strings.TrimSpace(url), kill
+	return strings.TrimSpace(url), cmd.Process.Pid, kill
 }
 
 func testSeveral(t *testing.T, database string) {

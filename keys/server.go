@@ -28,6 +28,10 @@ const (
 	// DefaultRate is how many requests a second a server takes from one token.
 	DefaultRate = 100
 
+	// GCPercent suits a process that is only a Server. Its heap is a few megabytes,
+	// so at Go's default it would be collected every few dozen releases.
+	GCPercent = 400
+
 	idleTimeout = time.Minute
 	// stopTimeout is how long requests that are under way may take after a stop.
 	stopTimeout = 25 * time.Second

@@ -9,6 +9,7 @@ import (
 	"net"
 	"os"
 	"os/signal"
+	"runtime/debug"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -145,6 +146,9 @@ func (f *serveFlags) run(cmd *cobra.Command, home keys.Home, _ []string) (err er
 	// An empty address would mean every interface.
 	if err := cmp.Or(err, refuseEmptyFlags(cmd.Flags(), "listen")); err != nil {
 		return err
+	}
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(keys.GCPercent)
 	}
 	ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
 	defer stop()

@@ -302,6 +302,7 @@ func TestHostileIndex(t *testing.T) {
 		{link("https://elsewhere.test/bad-1.zip"), 403, "--package-host elsewhere.test"},
 		{link("https://index.test:8443/bad-1.zip"), 403, "--package-host index.test:8443"},
 		{link("https://npm.test/bad-1.zip"), 403, "--package-host npm.test"},
+		{link("https://a;$(b)/bad-1.zip"), 403, "name is malformed\n"},
 		{link("http://index.test/bad-1.zip"), 403, "not served over https"},
 		{link("http://index.test/bad-1%0d%0aX:%1b.zip"), 403, "bad 1??X:?: it is not"},
 		{"-> https://elsewhere.test/", 403, "--package-host elsewhere.test"},

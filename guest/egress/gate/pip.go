@@ -115,8 +115,9 @@ func readPipHTML(body io.Reader, add func(*file) error) error {
 		}
 		a := attributes(tag[1:])
 		link, fragment, _ := strings.Cut(a["href"], "#")
+		// Copies, since the budget does not count the tag that they would hold on to.
 		f := &file{
-			url: link, digests: digests(fragment), metadata: digests(a["data-core-metadata"]),
+			url: strings.Clone(link), digests: digests(fragment), metadata: digests(a["data-core-metadata"]),
 			details: strings.Clone(a["data-requires-python"]), published: parseTime(a["data-upload-time"]),
 		}
 		if reason, yanked := a["data-yanked"]; yanked {

@@ -79,10 +79,13 @@ func (s *source) judgeHost(u *url.URL) *refusal {
 	switch {
 	case u.Scheme != "https":
 		return &refusal{rule: "it is not served over https"}
-	case !slices.Contains(s.Authorities(), authority):
-		return &refusal{rule: "it is on another host, " + authority, flag: "--package-host " + authority}
+	case slices.Contains(s.Authorities(), authority):
+		return nil
+	case strings.Trim(authority, "abcdefghijklmnopqrstuvwxyz0123456789.-:") != "":
+		// A person may paste a flag into a shell.
+		return &refusal{rule: "its host's name is malformed"}
 	}
-	return nil
+	return &refusal{rule: "it is on another host, " + authority, flag: "--package-host " + authority}
 }
 
 func (f *file) title() string { return f.source.title(f.name) + " " + f.version }

@@ -13,7 +13,8 @@ type Diagnosis struct {
 	Capabilities []Capability `json:"capabilities"`
 }
 
-// A Capability is a platform, or one of "kvm", "vsock", "firecracker" and "jailer".
+// A Capability is a platform, one of "kvm", "vsock", "firecracker" and "jailer", or a
+// layer that confines the VMM: "unprivileged", "landlock" or "cgroup".
 type Capability struct {
 	Name string `json:"name"`
 	// Available is set if nothing is Missing.

@@ -1,6 +1,7 @@
 package host_test
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"os/exec"
@@ -71,14 +72,14 @@ func useStandin(t *testing.T, jailed bool) {
 		t.Skip("this root may not make namespaces, which a jailer needs")
 	}
 	ldflags := "-s -w"
-	spec, err := filepath.Abs("../../../shared/platforms/firecracker.yaml")
-	check(t, err)
-	if _, err := os.Stat(spec); err == nil {
-		ldflags += " -X 'main.specFile=" + spec + "'"
+	// A confined program can read only what is beside it.
+	dir := t.TempDir()
+	if spec, err := os.ReadFile(cmp.Or(os.Getenv("CLOISTER_FIRECRACKER_API"), "../../../shared/platforms/firecracker.yaml")); err == nil {
+		check(t, os.WriteFile(filepath.Join(dir, "api.yaml"), spec, 0o644))
+		ldflags += " -X 'main.specFile=" + filepath.Join(dir, "api.yaml") + "'"
 	} else {
 		t.Log("requests go unchecked: Firecracker's API description is not here")
 	}
-	dir := t.TempDir()
 	t.Setenv("CLOISTER_FIRECRACKER", build(t, filepath.Join(dir, "firecracker"), "./internal/standin", ldflags))
 	if t.Setenv("CLOISTER_JAILER", "off"); jailed {
 		check(t, os.Link(filepath.Join(dir, "firecracker"), filepath.Join(dir, "jailer")))

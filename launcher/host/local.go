@@ -112,7 +112,7 @@ func (l *Local) bootFastest(ctx context.Context, spec Spec) (*localVM, error) {
 		if !spec.Platform.Simulated() {
 			return boot(ctx, l.vmm(), c)
 		}
-		if !l.Cold && !spec.Cold && l.vmm() == vmm.QEMU {
+		if !l.Cold && !spec.Cold {
 			if vm, err := l.restore(ctx, c); !errors.Is(err, errNoSnapshot) {
 				return vm, err
 			}
@@ -146,7 +146,7 @@ func boot(ctx context.Context, monitor string, c vmm.Config) (*localVM, error) {
 	if err != nil {
 		return nil, err
 	}
-	mux, err := wire.Multiplex(link, true)
+	mux, err := wire.Multiplex(&guardedLink{Conn: link}, true)
 	if err != nil {
 		machine.Kill()
 		return nil, err

@@ -24,6 +24,8 @@ const (
 	dies  = "exit 0"
 )
 
+var noFiles = Spec{Firmware: os.DevNull, Kernel: os.DevNull, Initrd: os.DevNull, RootDisk: os.DevNull}
+
 // fakeQEMU runs one script under KVM and another under TCG. It returns a function
 // that counts those which still run.
 func fakeQEMU(t *testing.T, kvm, tcg string) (running func() int) {
@@ -33,7 +35,8 @@ func fakeQEMU(t *testing.T, kvm, tcg string) (running func() int) {
 		t.Fatal(err)
 	}
 	t.Setenv("CLOISTER_QEMU", path)
-	t.Setenv("CLOISTER_VSOCK", "off") // a fake proves nothing about this machine's KVM
+	t.Setenv("CLOISTER_CONFINE", "off") // it keeps notes in files
+	t.Setenv("CLOISTER_VSOCK", "off")   // a fake proves nothing about this machine's KVM
 	return func() (n int) {
 		pids, _ := os.ReadFile(path + ".pids")
 		for pid := range strings.FieldsSeq(string(pids)) {
@@ -88,7 +91,7 @@ func TestChoiceOfAccelerator(t *testing.T) {
 					started = append(started, accel+map[bool]string{true: "+vsock"}[vsock])
 				}
 				mu.Unlock()
-				return boot(ctx, vmm.QEMU, vmm.Config{Accel: accel, RootDisk: os.DevNull})
+				return boot(ctx, vmm.QEMU, (&Local{Accel: accel}).config(noFiles))
 			}
 			if test.race {
 				choice.headStart = time.Millisecond
@@ -123,7 +126,7 @@ func TestAnInterruptedProbeTeachesNothing(t *testing.T) {
 	ctx, cancel := context.WithTimeoutCause(t.Context(), 50*time.Millisecond, errors.New("interrupted"))
 	defer cancel()
 	l := &Local{CacheDir: t.TempDir()}
-	_, err := l.bootFastest(ctx, Spec{RootDisk: os.DevNull})
+	_, err := l.bootFastest(ctx, noFiles)
 	wantError(t, err, "interrupted")
 	if seen := newAccelMemo(l.CacheDir).recall(); seen != "" || running() > 0 {
 		t.Errorf("remembered %q, and %d of QEMU still run", seen, running())
@@ -153,7 +156,7 @@ func TestABootThatFails(t *testing.T) {
 		`printf '\001\0\0\0\020{"message":"no"}' >&3; exec sleep 600`: "agent could not start: no",
 	} {
 		running := fakeQEMU(t, "", script)
-		_, err := (&Local{Accel: vmm.TCG}).bootFastest(t.Context(), Spec{RootDisk: os.DevNull})
+		_, err := (&Local{Accel: vmm.TCG}).bootFastest(t.Context(), noFiles)
 		if wantError(t, err, want); len(fmt.Sprint(err)) > 4096 || running() > 0 {
 			t.Errorf("%s: an error of %d bytes, and %d of QEMU still run", script, len(fmt.Sprint(err)), running())
 		}

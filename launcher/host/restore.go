@@ -56,7 +56,11 @@ func (l *Local) restore(ctx context.Context, c vmm.Config) (*localVM, error) {
 	if vm, err := r.restore(ctx); err == nil || ctx.Err() != nil {
 		return vm, err
 	}
-	if vmm.CheckRoom(l.CacheDir, snapshotRoom) != nil {
+	room := int64(snapshotRoom)
+	if r.monitor == vmm.Firecracker {
+		room += c.Memory // it first writes all of that, zeros too
+	}
+	if vmm.CheckRoom(l.CacheDir, room) != nil {
 		return nil, errNoSnapshot
 	}
 	if err := r.ensure(ctx); err != nil {

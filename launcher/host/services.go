@@ -7,6 +7,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/hashicorp/yamux"
+
 	"github.com/cloister/cloister/guest/wire"
 )
 
@@ -24,6 +26,10 @@ func (l *Local) serveGuest(requests net.Listener, spec Spec, simulator *simulato
 		conn, err := requests.Accept()
 		if err != nil {
 			return
+		}
+		// A stream that only we have closed still holds what the guest sent on it.
+		if mux, ok := requests.(*yamux.Session); ok && mux.NumStreams() > 2*maxRequests {
+			_ = mux.Close()
 		}
 		select {
 		case slots <- struct{}{}:

@@ -21,13 +21,17 @@ import (
 // Machine would shuffle the measured command line, and catch the signals that
 // belong to the workload.
 func (m *machine) configure(ctx context.Context, socket string, c vmm.Config) error {
-	transport := openapi.New("localhost", "/", []string{"http"})
-	transport.Debug = false // or $DEBUG would turn it on
-	connections := &http.Transport{DialContext: func(context.Context, string, string) (net.Conn, error) { return m.dial(ctx, socket) }}
+	connections := m.connect(socket)
 	defer connections.CloseIdleConnections()
-	transport.Transport = connections
-
-	err := describe(ctx, operations.New(transport, strfmt.Default), c)
+	var err error
+	if c.From != nil {
+		err = load(ctx, connections)
+	} else {
+		transport := openapi.New("localhost", "/", []string{"http"})
+		transport.Debug = false // or $DEBUG would turn it on
+		transport.Transport = connections
+		err = describe(ctx, operations.New(transport, strfmt.Default), c)
+	}
 	if err != nil && ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
@@ -35,6 +39,10 @@ func (m *machine) configure(ctx context.Context, socket string, c vmm.Config) er
 		return cmp.Or(m.Failure(), err)
 	}
 	return err
+}
+
+func (m *machine) connect(socket string) *http.Transport {
+	return &http.Transport{DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) { return m.dial(ctx, socket) }}
 }
 
 // dial waits for Firecracker to make its socket.

@@ -19,6 +19,7 @@ import (
 
 	"github.com/klauspost/compress/zstd"
 
+	"github.com/cloister/cloister/launcher/host/internal/jail"
 	"github.com/cloister/cloister/launcher/host/internal/vmm"
 )
 
@@ -135,7 +136,7 @@ func TestAProcessThatDoesNotServe(t *testing.T) {
 }
 
 func TestAnswersOfTheAPI(t *testing.T) {
-	process, err := vmm.Spawn("sleep", exec.Command("sleep", "600"), nil)
+	process, err := vmm.Spawn("sleep", exec.Command("sleep", "600"), jail.Cell{})
 	check(t, err)
 	defer process.Kill()
 	const cmdline = "z=1 a=2 a=3 -- last"

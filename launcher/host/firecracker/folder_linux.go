@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"net"
 	"os"
 	"os/exec"
@@ -12,6 +13,8 @@ import (
 	"sync"
 	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/cloister/cloister/launcher/host/internal/vmm"
 )
@@ -105,49 +108,75 @@ func (f *folder) listen(name string, user int) (net.Listener, error) {
 // cannot change them, and a scratch disk that is the user's own.
 func (f *folder) furnish(c vmm.Config, user int) error {
 	if c.Scratch > 0 {
-		if err := f.blank(scratchName, c.Scratch, user); err != nil {
+		if err := f.blank(scratchName, c.Scratch, 0o600, user); err != nil {
 			return fmt.Errorf("make the scratch disk: %w", err)
 		}
 	}
-	if err := f.create(kernelName, c.Kernel, extractELF); err != nil {
+	if c.From != nil {
+		return errors.Join(f.share(diskName, c.RootDisk), f.shareFile(memoryName, c.From.Memory), f.create(stateName, func(w io.Writer) error {
+			_, err := w.Write(c.From.State)
+			return err
+		}))
+	}
+	if err := f.convert(kernelName, c.Kernel, extractELF); err != nil {
 		return fmt.Errorf("kernel %s: %w", c.Kernel, err)
 	}
-	return errors.Join(f.share(initrdName, c.Initrd), f.share(diskName, c.RootDisk))
+	// A link would count as a change to the initrd, and so outdate its snapshots.
+	if err := f.convert(initrdName, c.Initrd, copyFile); err != nil {
+		return err
+	}
+	if c.Template {
+		return f.blank(diskName, vmm.TemplateDisk, 0o444, -1)
+	}
+	return f.share(diskName, c.RootDisk)
 }
 
 // blank makes a sparse file.
-func (f *folder) blank(name string, size int64, user int) error {
+func (f *folder) blank(name string, size int64, mode os.FileMode, user int) error {
 	file, err := os.OpenFile(f.short(name), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return err
 	}
-	return errors.Join(file.Truncate(size), file.Chown(user, user), file.Close())
+	return errors.Join(file.Truncate(size), file.Chmod(mode), file.Chown(user, user), file.Close())
 }
 
-// share links a file whose mode allows that, and copies any other.
 func (f *folder) share(name, source string) error {
-	source, err := filepath.EvalSymlinks(source)
-	if err != nil {
-		return err
-	}
-	if info, err := os.Stat(source); err == nil && info.Mode()&0o006 == 0o004 && os.Link(source, filepath.Join(f.root.Name(), name)) == nil {
-		return nil
-	}
-	return f.create(name, source, func(w io.Writer, r *os.File) error {
-		_, err := io.Copy(w, r)
-		return err
-	})
-}
-
-func (f *folder) create(name, source string, convert func(io.Writer, *os.File) error) error {
 	in, err := os.Open(source)
 	if err != nil {
 		return err
 	}
 	defer func() { _ = in.Close() }()
-	out, err := os.OpenFile(filepath.Join(f.root.Name(), name), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o400)
+	return f.shareFile(name, in)
+}
+
+// shareFile links a file whose mode allows that, and copies any other.
+func (f *folder) shareFile(name string, in *os.File) error {
+	if info, err := in.Stat(); err == nil && info.Mode()&0o006 == 0o004 &&
+		unix.Linkat(unix.AT_FDCWD, fmt.Sprint("/proc/self/fd/", in.Fd()), int(f.root.Fd()), name, unix.AT_SYMLINK_FOLLOW) == nil {
+		return nil
+	}
+	return f.create(name, func(w io.Writer) error { return copyFile(w, in) })
+}
+
+// copyFile ignores the offset of r, which others may be moving.
+func copyFile(w io.Writer, r *os.File) error {
+	_, err := io.Copy(w, io.NewSectionReader(r, 0, math.MaxInt64))
+	return err
+}
+
+func (f *folder) convert(name, source string, convert func(io.Writer, *os.File) error) error {
+	in, err := os.Open(source)
 	if err != nil {
 		return err
 	}
-	return errors.Join(convert(out, in), out.Chmod(0o444), out.Close())
+	defer func() { _ = in.Close() }()
+	return f.create(name, func(w io.Writer) error { return convert(w, in) })
+}
+
+func (f *folder) create(name string, write func(io.Writer) error) error {
+	out, err := os.OpenFile(f.short(name), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o400)
+	if err != nil {
+		return err
+	}
+	return errors.Join(write(out), out.Chmod(0o444), out.Close())
 }

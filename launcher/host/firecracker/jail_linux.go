@@ -1,36 +1,34 @@
 package firecracker
 
 import (
-	"math/rand/v2"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strconv"
 	"syscall"
-)
 
-// Each jail runs as a user drawn from a range that Linux systems leave unassigned.
-const firstUser, userCount = 0x70000000, 0x0f000000
+	"github.com/cloister/cloister/launcher/host/internal/jail"
+)
 
 // jailID need only be unique in a base folder, and every VM has its own.
 const jailID = "cloister"
 
-type jail struct {
+type chroot struct {
 	jailer, program, base string
 	user                  int
 }
 
-func newJail(jailer, program, base string) jail {
-	return jail{jailer: jailer, program: program, base: base, user: firstUser + rand.IntN(userCount)}
+func newChroot(jailer, program, base string) chroot {
+	return chroot{jailer: jailer, program: program, base: base, user: jail.SpareUser()}
 }
 
 // root is where the jailer puts Firecracker's root, relative to base.
-func (j jail) root() string { return filepath.Join(filepath.Base(j.program), jailID, "root") }
+func (j chroot) root() string { return filepath.Join(filepath.Base(j.program), jailID, "root") }
 
 // command runs the jailer under a shell that is the first process of a PID
 // namespace. Changing user cancels a process's parent-death signal, but the shell
 // keeps its own, and the kernel ends the namespace with it.
-func (j jail) command(args []string) *exec.Cmd {
+func (j chroot) command(args []string) *exec.Cmd {
 	cgroups := "1"
 	if _, err := os.Stat("/sys/fs/cgroup/cgroup.controllers"); err == nil {
 		cgroups = "2"

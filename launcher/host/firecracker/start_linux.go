@@ -1,12 +1,13 @@
 package firecracker
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"os/exec"
 
+	"github.com/cloister/cloister/launcher/host/internal/jail"
 	"github.com/cloister/cloister/launcher/host/internal/vmm"
 )
 
@@ -19,6 +20,8 @@ const (
 	initrdName  = "initrd"
 	diskName    = "root.disk"
 	scratchName = "scratch.disk"
+	stateName   = "state"
+	memoryName  = "memory"
 )
 
 // guestCID can be the same for all: a VM's vsock is a socket in its own folder,
@@ -41,14 +44,18 @@ func (VMM) Start(ctx context.Context, c vmm.Config) (_ vmm.Machine, err error) {
 		}
 	}()
 	args := []string{"--api-sock", apiName, "--level", "Error"}
-	cmd, user, root := exec.Command(program, args...), -1, "root"
-	if jailer != "" {
-		j := newJail(jailer, program, dir.path)
+	cmd, root := exec.Command(program, args...), "root"
+	cell := jail.Cell{User: jail.NewUser(), Devices: []string{vmm.KVMDevice}, Memory: c.MemoryLimit(), Jailer: jailer != ""}
+	user := cmp.Or(cell.User, -1)
+	if cell.Jailer {
+		j := newChroot(jailer, program, dir.path)
 		cmd, user, root = j.command(args), j.user, j.root()
 	}
-	if cmd.Dir, err = dir.enter(root); err != nil {
+	if cell.Folder, err = dir.enter(root); err != nil {
 		return nil, err
 	}
+	// Another user could not get there by its path.
+	cmd.Dir = dir.short(".")
 	if err := dir.furnish(c, user); err != nil {
 		return nil, err
 	}
@@ -56,10 +63,18 @@ func (VMM) Start(ctx context.Context, c vmm.Config) (_ vmm.Machine, err error) {
 	if err != nil {
 		return nil, err
 	}
+	if err := dir.root.Chown(user, user); err != nil {
+		return nil, err
+	}
 	// Only we and Firecracker can enter the folder, so whoever calls is the guest.
-	// By then Firecracker has every file open, and the folder can go.
-	m := &machine{call: vmm.Expect(listener, func(net.Conn) bool { return true }, dir.remove)}
-	if m.Process, err = vmm.Spawn("Firecracker", cmd, nil); err != nil {
+	// By then Firecracker has every file open, and the folder can go, unless the
+	// guest is to be saved there.
+	release := dir.remove
+	if c.Template {
+		release = func() {}
+	}
+	m := &machine{dir: dir, call: vmm.Expect(listener, func(net.Conn) bool { return true }, release)}
+	if m.Process, err = vmm.Spawn("Firecracker", cmd, cell); err != nil {
 		if m.call.Close(); jailer != "" {
 			err = fmt.Errorf("%w: the jailer needs namespaces, and CLOISTER_JAILER=off does without it", err)
 		}
@@ -74,14 +89,14 @@ func (VMM) Start(ctx context.Context, c vmm.Config) (_ vmm.Machine, err error) {
 
 type machine struct {
 	*vmm.Process
+	dir  *folder
 	call *vmm.Call
 }
 
 func (m *machine) Link() (net.Conn, error) { return m.call.Wait(m.Done()) }
 
-func (m *machine) Save(context.Context) (*vmm.Saved, error) { return nil, errors.ErrUnsupported }
-
 func (m *machine) Kill() {
 	m.Process.Kill()
 	m.call.Close()
+	m.dir.remove()
 }

@@ -2,9 +2,11 @@ package qemu
 
 import (
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 
+	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/launcher/host/internal/jail"
 	"github.com/cloister/cloister/launcher/host/internal/vmm"
 	"github.com/cloister/cloister/launcher/internal/cache"
@@ -14,6 +16,21 @@ import (
 type command struct {
 	*exec.Cmd
 	cell jail.Cell
+}
+
+// cellFor allows what QEMU opens by name. All else is passed to it.
+func cellFor(c vmm.Config) jail.Cell {
+	cell := jail.Cell{User: jail.NewUser(), Memory: c.MemoryLimit()}
+	if c.Accel == vmm.KVM {
+		cell.Devices = []string{vmm.KVMDevice}
+	}
+	if c.Platform == attest.SNP {
+		cell.Devices = append(cell.Devices, vmm.SEVDevice)
+	}
+	if c.Platform == attest.TDX {
+		cell.Socket = vmm.QuoteSocket()
+	}
+	return cell
 }
 
 func (cmd *command) add(args ...string) { cmd.Args = append(cmd.Args, args...) }
@@ -42,6 +59,18 @@ func (cmd *command) closeFiles() {
 
 // passFiles opens c's files, and returns c with the names that QEMU knows them by.
 func (cmd *command) passFiles(c vmm.Config) (vmm.Config, error) {
+	boot := []*string{&c.Firmware}
+	if c.From == nil {
+		boot = append(boot, &c.Kernel, &c.Initrd)
+	}
+	for _, path := range boot {
+		f, err := openForAll(*path)
+		if err != nil {
+			return c, err
+		}
+		*path = fmt.Sprint("/proc/self/fd/", cmd.pass(f))
+		cmd.cell.Read = append(cmd.cell.Read, f)
+	}
 	if c.Template {
 		return c, nil
 	}
@@ -57,6 +86,27 @@ func (cmd *command) passFiles(c vmm.Config) (vmm.Config, error) {
 		cmd.passDisk(scratch, scratchSet)
 	}
 	return c, nil
+}
+
+// openForAll returns a file that any user can open again, which may be a copy.
+func openForAll(path string) (*os.File, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	if info, err := f.Stat(); err == nil && info.Mode()&0o004 != 0 {
+		return f, nil
+	}
+	defer func() { _ = f.Close() }()
+	public, err := vmm.MemoryFile("boot", 0)
+	if err != nil {
+		return nil, err
+	}
+	if _, err := io.Copy(public, f); err != nil {
+		_ = public.Close()
+		return nil, err
+	}
+	return public, nil
 }
 
 // blankDisk makes a sparse file that has no name, and so goes with its last user.

@@ -74,7 +74,15 @@ func (l *lab) start(c vmm.Config, arguments []string) <-chan string {
 	l.check(err)
 	cmd := exec.Command(l.qemu, append(arguments, link.args(virtioOptions(c))...)...)
 	cmd.ExtraFiles = []*os.File{link.file}
-	process, err := vmm.Spawn("QEMU", cmd, nil)
+	cell := cellFor(c)
+	cell.Folder = filepath.Dir(l.t.TempDir()) // the files that tests change
+	for _, path := range []string{c.Firmware, c.Kernel, c.Initrd, c.RootDisk} {
+		f, err := os.Open(path)
+		l.check(err)
+		defer func() { _ = f.Close() }()
+		cell.Read = append(cell.Read, f)
+	}
+	process, err := vmm.Spawn("QEMU", cmd, cell)
 	l.check(errors.Join(err, link.file.Close()))
 	l.t.Cleanup(func() { process.Kill(); link.close() })
 	conn, err := link.connect(process.Done())

@@ -41,7 +41,7 @@ func (VMM) Start(ctx context.Context, c vmm.Config) (_ vmm.Machine, err error) {
 			m.Kill()
 		}
 	}()
-	cmd := &command{Cmd: exec.Command(path)}
+	cmd := &command{Cmd: exec.Command(path), cell: cellFor(c)}
 	defer cmd.closeFiles()
 	cmd.pass(m.link.file)
 	if c, err = cmd.passFiles(c); err != nil {
@@ -57,7 +57,7 @@ func (VMM) Start(ctx context.Context, c vmm.Config) (_ vmm.Machine, err error) {
 	if m.tpm, err = addTPM(ctx, cmd, c); err != nil {
 		return nil, err
 	}
-	if m.Process, err = vmm.Spawn("QEMU", cmd.Cmd, &cmd.cell); err != nil {
+	if m.Process, err = vmm.Spawn("QEMU", cmd.Cmd, cmd.cell); err != nil {
 		return nil, err
 	}
 	// While we hold QEMU's ends of the sockets, its exit would go unnoticed.

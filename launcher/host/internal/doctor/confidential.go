@@ -11,7 +11,6 @@ import (
 	"github.com/cloister/cloister/launcher/host/internal/vmm"
 )
 
-const sevDevice = "/dev/sev"
 
 // A technology is what a host needs for one kind of confidential guest.
 type technology struct {
@@ -39,7 +38,7 @@ var snp = technology{
 		return features>>4&1 == 1
 	},
 	belowKVM: System.belowSNP,
-	besides:  func(s System) []Lack { return s.device(sevDevice, noSecureProcessor) },
+	besides:  func(s System) []Lack { return s.device(vmm.SEVDevice, noSecureProcessor) },
 }
 
 var tdx = technology{
@@ -138,7 +137,7 @@ func (s System) belowSNP() []Lack {
 	if !s.hasFlag("sev_snp") {
 		return one("bios", "the processor has SEV-SNP, but it is not turned on", "in the BIOS, turn on SMEE, SEV-SNP and SNP memory (RMP table) coverage")
 	}
-	if errors.Is(s.MayOpen(sevDevice), fs.ErrNotExist) && !s.inContainer() {
+	if errors.Is(s.MayOpen(vmm.SEVDevice), fs.ErrNotExist) && !s.inContainer() {
 		return noSecureProcessor
 	}
 	return nil

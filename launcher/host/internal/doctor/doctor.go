@@ -15,7 +15,7 @@ import (
 const KVM = "kvm"
 
 // Capabilities lists what can be examined, the platforms first.
-var Capabilities = []string{"snp", "tdx", "tpm", "sim-snp", "sim-tdx", KVM, "vsock", "firecracker", "jailer"}
+var Capabilities = []string{"snp", "tdx", "tpm", "sim-snp", "sim-tdx", KVM, "vsock", "firecracker", "jailer", unprivileged, landlock, cgroup}
 
 // A Lack is a missing piece, what is wrong with it, and what to do.
 type Lack struct{ Piece, Problem, Cure string }
@@ -46,6 +46,8 @@ func (s System) Examine(capability string) (lacks []Lack, note string) {
 		lacks, note = append(s.firecracker(), s.needKVM()...), "for sim-snp and sim-tdx"
 	case "jailer":
 		lacks, note = s.jailer(), "confines Firecracker"
+	case unprivileged, landlock, cgroup:
+		lacks, note = s.layer(capability)
 	default:
 		panic("doctor: unknown capability " + capability)
 	}

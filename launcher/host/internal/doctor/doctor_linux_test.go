@@ -10,6 +10,8 @@ import (
 	"strings"
 	"testing"
 	"testing/fstest"
+
+	"github.com/cloister/cloister/launcher/host/internal/jail"
 )
 
 // A fake is a machine that can do everything, until a test takes a piece away.
@@ -19,6 +21,7 @@ type fake struct {
 	files  fstest.MapFS
 	leaves map[uint32][4]uint32
 	denied string
+	layers jail.Layers
 	bin    string
 }
 
@@ -29,12 +32,13 @@ const (
 )
 
 func newFake(t *testing.T, vendor string) *fake {
-	f := &fake{t: t, files: fstest.MapFS{}, bin: t.TempDir()}
+	f := &fake{t: t, files: fstest.MapFS{}, bin: t.TempDir(), layers: jail.Layers{Landlock: 6, Cgroup: "/sys/fs/cgroup"}}
 	word := func(i int) uint32 { return binary.LittleEndian.Uint32([]byte(vendor[4*i:])) }
 	f.leaves = map[uint32][4]uint32{0: {1, word(0), word(2), word(1)}}
 	f.System = System{
 		OS: "linux", Arch: "amd64", Root: true, Files: f.files, Seen: "kvm",
 		VMTypes: func() (int, error) { return 1<<4 | 1<<5, nil },
+		Layers:  func() jail.Layers { return f.layers },
 		CPUID: func(leaf uint32) (a, b, c, d uint32) {
 			r := f.leaves[leaf]
 			return r[0], r[1], r[2], r[3]
@@ -232,6 +236,27 @@ func TestClouds(t *testing.T) {
 		f.beVirtual()
 		if virtual, cloud := f.Virtual(); !virtual || cloud != test[1] {
 			t.Errorf("%s: got %v, %q", test[0], virtual, cloud)
+		}
+	}
+}
+
+func TestLayersOfConfinement(t *testing.T) {
+	for want, layers := range map[string]jail.Layers{
+		"[]":                             {Landlock: 1, Cgroup: "/sys/fs/cgroup"},
+		"[unprivileged]":                 {Root: true, Landlock: 1, Cgroup: "/sys/fs/cgroup"},
+		"[landlock cgroup]":              {},
+		"[unprivileged landlock cgroup]": {Off: true, Landlock: 1, Cgroup: "/sys/fs/cgroup"},
+	} {
+		f := newFake(t, amd)
+		f.layers = layers
+		var missing []string
+		for _, name := range []string{unprivileged, landlock, cgroup} {
+			if f.Require(name) != nil {
+				missing = append(missing, name)
+			}
+		}
+		if fmt.Sprint(missing) != want {
+			t.Errorf("with %+v, %v are missing, want %s", layers, missing, want)
 		}
 	}
 }

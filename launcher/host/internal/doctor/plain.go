@@ -18,7 +18,7 @@ func (s System) device(path string, absent []Lack) []Lack {
 		return one("permissions", "this container may not use "+path, "start the container with --device "+path)
 	case errors.Is(err, fs.ErrNotExist):
 		return absent
-	case path == sevDevice:
+	case path == vmm.SEVDevice:
 		return one("permissions", "this user may not open "+path, `add the udev rule KERNEL=="sev", GROUP="kvm", MODE="0660", and join the group kvm`)
 	}
 	return one("permissions", "this user may not open "+path, `run "sudo usermod -aG kvm $USER" and log in again`)
@@ -117,7 +117,7 @@ func (s System) jailer() []Lack {
 	case !s.Root:
 		return one("permissions", "only root can use the jailer, so Firecracker runs as this user", "run as root")
 	case jailer == "":
-		return one("program", "no jailer is in use, so Firecracker runs as root", "put the jailer of the same release beside Firecracker, and leave CLOISTER_JAILER unset")
+		return one("program", "no jailer is in use, so Firecracker has no chroot and no namespaces", "put the jailer of the same release beside Firecracker, and leave CLOISTER_JAILER unset")
 	}
 	return nil
 }

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/cloister/cloister/launcher/host/internal/cpuid"
+	"github.com/cloister/cloister/launcher/host/internal/jail"
 	"github.com/cloister/cloister/launcher/host/internal/vmm"
 )
 
@@ -25,6 +26,8 @@ type System struct {
 	MayOpen func(path string) error
 	// VMTypes returns KVM_CAP_VM_TYPES.
 	VMTypes func() (int, error)
+	// Layers tells how a VMM would be confined.
+	Layers func() jail.Layers
 	// Seen is the accelerator that has booted a guest here, if any has.
 	Seen string
 }
@@ -33,7 +36,7 @@ type System struct {
 func ThisMachine() System {
 	return System{
 		OS: runtime.GOOS, Arch: runtime.GOARCH, Root: os.Geteuid() == 0,
-		Files: os.DirFS("/"), CPUID: cpuid.Leaf, MayOpen: vmm.MayOpen, VMTypes: vmTypes,
+		Files: os.DirFS("/"), CPUID: cpuid.Leaf, MayOpen: vmm.MayOpen, VMTypes: vmTypes, Layers: jail.Examine,
 	}
 }
 

@@ -1,29 +1,60 @@
-//go:build amd64 || arm64
-
 package jail
 
 import (
-	"unsafe"
+	"fmt"
+	"os"
+	"os/exec"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 )
 
-// Enter confines the calling thread, and so the process that it goes on to start.
-func (c *Cell) Enter() error {
-	if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil || !c.MemoryOnStdin {
+// Examine changes nothing.
+func Examine() Layers {
+	return Layers{Off: off(), Root: os.Geteuid() == 0 && NewUser() == 0, Landlock: landlockABI(), Cgroup: delegatedCgroup()}
+}
+
+// Start starts cmd in the cell. Go runs no code between fork and exec, so the limits
+// are put on the calling thread, from which cmd inherits them. That thread must be
+// locked for good, and not the main one. Call release once cmd has ended.
+func (c *Cell) Start(cmd *exec.Cmd) (release func(), err error) {
+	if cmd.SysProcAttr == nil {
+		cmd.SysProcAttr = new(syscall.SysProcAttr)
+	}
+	release = func() {}
+	if c.Memory > 0 && !off() {
+		if release, err = joinCgroup(cmd.SysProcAttr, c.Memory); err != nil {
+			return nil, fmt.Errorf("give it a cgroup: %w", err)
+		}
+	}
+	if err = c.enter(cmd); err == nil {
+		err = cmd.Start()
+	}
+	if err != nil {
+		release()
+		return nil, err
+	}
+	return release, nil
+}
+
+func (c *Cell) enter(cmd *exec.Cmd) error {
+	if c.Jailer {
+		return nil
+	}
+	if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {
+		return os.NewSyscallError("prctl", err)
+	}
+	if off() {
+		return installFilter(c.filter(false))
+	}
+	abi := landlockABI()
+	if err := c.dropPrivilege(cmd, abi > 0); err != nil {
 		return err
 	}
-	program := []unix.SockFilter{
-		{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, K: 0},
-		{Code: unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K, K: unix.SYS_OPENAT, Jf: 3},
-		{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, K: 32},
-		{Code: unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K, K: unix.O_RDWR, Jf: 1},
-		{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ERRNO},
-		{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ALLOW},
+	if abi > 0 {
+		if err := c.restrictFiles(cmd.Path, abi); err != nil {
+			return fmt.Errorf("apply Landlock: %w", err)
+		}
 	}
-	header := unix.SockFprog{Len: uint16(len(program)), Filter: &program[0]}
-	if _, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, uintptr(unsafe.Pointer(&header))); errno != 0 {
-		return errno
-	}
-	return nil
+	return installFilter(c.filter(true))
 }

@@ -1,10 +1,19 @@
-//go:build !linux || !(amd64 || arm64)
+//go:build !linux
 
 package jail
 
-import "errors"
+import (
+	"errors"
+	"os/exec"
+)
 
-// Enter fails.
-func (*Cell) Enter() error {
-	return errors.New("a VMM can be confined only on Linux, on amd64 or arm64")
+// Examine finds nothing.
+func Examine() Layers { return Layers{} }
+
+// NewUser returns 0.
+func NewUser() int { return 0 }
+
+// Start fails.
+func (*Cell) Start(*exec.Cmd) (release func(), err error) {
+	return nil, errors.New("a VMM can be confined only on Linux")
 }

@@ -78,6 +78,7 @@ type vm struct {
 	CID     uint64 `json:"guest_cid"`
 	Socket  string `json:"uds_path"`
 	Action  string `json:"action_type"`
+	State   string `json:"state"`
 }
 
 type drive struct {
@@ -113,14 +114,8 @@ func firecracker() error {
 			_, _ = io.WriteString(w, `{"firecracker_version":"1.16.1"}`)
 			return
 		}
-		if err == nil && strings.HasPrefix(r.URL.Path, "/drives/") {
-			v.Drives = append(v.Drives, drive{})
-			err = json.Unmarshal(body, &v.Drives[len(v.Drives)-1])
-		} else if err == nil {
-			err = json.Unmarshal(body, &v)
-		}
-		if err == nil && v.Action == "InstanceStart" {
-			err = v.start()
+		if err == nil {
+			err = v.obey(r.URL.Path, body)
 		}
 		if err != nil {
 			w.WriteHeader(http.StatusBadRequest)
@@ -131,8 +126,26 @@ func firecracker() error {
 	}))
 }
 
+func (v *vm) obey(path string, body []byte) error {
+	if strings.HasPrefix(path, "/drives/") {
+		v.Drives = append(v.Drives, drive{})
+		return json.Unmarshal(body, &v.Drives[len(v.Drives)-1])
+	}
+	if do := map[string]func(snapshotRequest) error{"/snapshot/create": v.save, "/snapshot/load": v.load}[path]; do != nil {
+		var r snapshotRequest
+		if err := json.Unmarshal(body, &r); err != nil {
+			return err
+		}
+		return do(r)
+	}
+	if err := json.Unmarshal(body, v); err != nil || path != "/actions" || v.Action != "InstanceStart" {
+		return err
+	}
+	return v.start(false)
+}
+
 // start starts QEMU, with which this process ends.
-func (v vm) start() error {
+func (v *vm) start(restored bool) error {
 	conn, theirs, err := vmm.SocketPair()
 	if err != nil {
 		return err
@@ -167,6 +180,6 @@ func (v vm) start() error {
 			exit(cmd.Wait())
 		}
 	}()
-	go (&device{cid: v.CID, socket: v.Socket}).serve(conn.(*net.UnixConn))
+	go (&device{cid: v.CID, socket: v.Socket, stale: restored}).serve(conn.(*net.UnixConn))
 	return <-started
 }

@@ -32,6 +32,8 @@ const (
 type device struct {
 	cid    uint64
 	socket string
+	// stale is set while the guest has the connection that it was saved with.
+	stale bool
 
 	mu      sync.Mutex // guards what follows
 	regions []region

@@ -53,6 +53,11 @@ func (d *device) receive(kick int) {
 		case raw == nil:
 			_, _ = unix.Poll([]unix.PollFd{{Fd: int32(kick), Events: unix.POLLIN}}, -1)
 			_, _ = unix.Read(kick, make([]byte, 8))
+		case d.stale && p.Op == opRequest:
+			d.send(opResponse, nil, 0)
+		case d.stale && p.Op == opData:
+			d.send(opReset, nil, 0)
+			d.stale = false
 		case p.Op == opRequest:
 			var err error
 			if d.conn, err = net.Dial("unix", fmt.Sprintf("%s_%d", d.socket, p.ToPort)); err != nil || p.ToCID != unix.VMADDR_CID_HOST {

@@ -11,6 +11,7 @@ import (
 	"os/exec"
 
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/launcher/host/internal/jail"
 	"github.com/cloister/cloister/launcher/host/internal/vmm"
 )
 
@@ -68,7 +69,7 @@ func spawn(state *os.File, channel ...string) (*TPM, error) {
 	defer func() { _ = theirs.Close() }()
 	cmd := exec.Command(path, append([]string{"socket", "--tpm2", "--tpmstate", "backend-uri=file:///proc/self/fd/4"}, channel...)...)
 	cmd.ExtraFiles = []*os.File{theirs, state}
-	process, err := vmm.Spawn("swtpm", cmd, nil)
+	process, err := vmm.Spawn("swtpm", cmd, jail.Cell{User: jail.NewUser(), Memory: 256 << 20})
 	if err != nil {
 		_ = ours.Close()
 		return nil, err

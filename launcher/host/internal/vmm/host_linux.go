@@ -84,6 +84,8 @@ func Dup(f *os.File) (*os.File, error) {
 	return os.NewFile(uintptr(fd), f.Name()), nil
 }
 
+func onMainThread() bool { return unix.Gettid() == unix.Getpid() }
+
 // bindToParent also gives a child its own session, so that Ctrl-C reaches the
 // workload by way of its owner and does not end the VM under it.
 func bindToParent(cmd *exec.Cmd) {

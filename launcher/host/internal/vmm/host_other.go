@@ -32,4 +32,6 @@ func MemoryFile(string, int64) (*os.File, error) { return nil, errNotLinux }
 // Dup always fails.
 func Dup(*os.File) (*os.File, error) { return nil, errNotLinux }
 
+func onMainThread() bool { return false }
+
 func bindToParent(*exec.Cmd) {}

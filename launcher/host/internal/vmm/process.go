@@ -20,10 +20,9 @@ type Process struct {
 	done   chan struct{} // closed once cmd is reaped
 }
 
-// Spawn starts cmd, which messages call name. It sets cmd's environment and
-// standard error, and its standard output unless it has one. A nil cell leaves it
-// unconfined.
-func Spawn(name string, cmd *exec.Cmd, cell *jail.Cell) (*Process, error) {
+// Spawn starts cmd in cell. Messages call it name. It sets cmd's environment and
+// standard error, and its standard output unless it has one.
+func Spawn(name string, cmd *exec.Cmd, cell jail.Cell) (*Process, error) {
 	p := &Process{name: name, cmd: cmd, done: make(chan struct{})}
 	// The owner's environment may hold secrets, and a guest may break into its VMM.
 	cmd.Env = []string{"PATH=" + os.Getenv("PATH")}
@@ -34,26 +33,37 @@ func Spawn(name string, cmd *exec.Cmd, cell *jail.Cell) (*Process, error) {
 	cmd.WaitDelay = time.Second
 
 	started := make(chan error)
-	go func() {
-		// The parent-death signal is sent when the thread that forked ends.
-		runtime.LockOSThread()
-		var err error
-		if cell != nil {
-			err = cell.Enter()
-		}
-		if err == nil {
-			err = cmd.Start()
-		}
+	// The parent-death signal is sent when the thread that forked ends.
+	go onSpareThread(func() {
+		release, err := cell.Start(cmd)
 		started <- err
 		if err == nil {
 			_ = cmd.Wait()
+			release()
 			close(p.done)
 		}
-	}()
+	})
 	if err := <-started; err != nil {
 		return nil, fmt.Errorf("start %s: %w", name, err)
 	}
 	return p, nil
+}
+
+// onSpareThread runs f on a thread that ends with it, and is not the main one.
+func onSpareThread(f func()) {
+	runtime.LockOSThread()
+	if !onMainThread() {
+		f()
+		return
+	}
+	// While this goroutine holds the main thread, no other can get it.
+	moved := make(chan struct{})
+	go onSpareThread(func() {
+		close(moved)
+		f()
+	})
+	<-moved
+	runtime.UnlockOSThread()
 }
 
 // Done is closed when the process is gone.

@@ -27,6 +27,7 @@ const (
 // The host's devices.
 const (
 	KVMDevice   = "/dev/kvm"
+	SEVDevice   = "/dev/sev"
 	VsockDevice = "/dev/vhost-vsock"
 )
 
@@ -55,6 +56,16 @@ type Config struct {
 	// From, if set, is restored in place of a boot. The caller may close its file
 	// once Start has returned.
 	From *Saved
+}
+
+// MemoryLimit is the most that the VMM may use: the guest's memory, with its bounce
+// buffers and page tables, the VMM's own, and an emulator's translated code.
+func (c Config) MemoryLimit() int64 {
+	limit := c.Memory + c.Memory/8 + 512<<20
+	if c.Accel == TCG {
+		limit += 1 << 30
+	}
+	return limit
 }
 
 // TemplateDisk is larger than the disks that a template's copies will have. Linux

@@ -1,0 +1,105 @@
+package jail
+
+import (
+	"crypto/rand"
+	"errors"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	cgroupRoot   = "/sys/fs/cgroup"
+	cgroupPrefix = "cloister-vm-"
+	// maxThreads allows for the most vCPUs, and QEMU's pools for disks.
+	maxThreads = 512
+)
+
+// delegatedCgroup returns a folder of cgroup v2 whose children can have limits. It
+// never picks one that is another manager's: a VM there would escape the limits that
+// were put on this process.
+func delegatedCgroup() string {
+	if dir := os.Getenv("CLOISTER_CGROUP"); dir != "" {
+		return dir
+	}
+	data, _ := os.ReadFile("/proc/self/cgroup")
+	_, own, ok := strings.Cut("\n"+string(data), "\n0::")
+	if !ok {
+		return ""
+	}
+	own = filepath.Join(cgroupRoot, strings.TrimSpace(own))
+	// Only the root of the tree has both processes and controllers for its children.
+	if controls(own) && unix.Access(own, unix.W_OK) == nil {
+		return own
+	}
+	// This is what systemd makes of Delegate=yes with DelegateSubgroup=.
+	parent := filepath.Dir(own)
+	var mark [1]byte
+	if _, err := unix.Getxattr(parent, "user.delegate", mark[:]); err == nil && mark[0] == '1' &&
+		unix.Access(parent, unix.W_OK) == nil && lists(parent, "cgroup.controllers") && !strings.HasPrefix(filepath.Base(parent), "user@") {
+		return parent
+	}
+	return ""
+}
+
+func controls(dir string) bool { return lists(dir, "cgroup.subtree_control") }
+
+func lists(dir, file string) bool {
+	data, _ := os.ReadFile(filepath.Join(dir, file))
+	names := strings.Fields(string(data))
+	return slices.Contains(names, "memory") && slices.Contains(names, "pids")
+}
+
+func set(dir, file, value string) error {
+	f, err := os.OpenFile(filepath.Join(dir, file), os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	_, err = f.WriteString(value)
+	return errors.Join(err, f.Close())
+}
+
+// joinCgroup has a process born in a new cgroup, if one can be made.
+func joinCgroup(attr *syscall.SysProcAttr, memory int64) (release func(), err error) {
+	parent := delegatedCgroup()
+	if parent == "" {
+		return func() {}, nil
+	}
+	if !controls(parent) {
+		if err := set(parent, "cgroup.subtree_control", "+memory +pids"); err != nil {
+			return nil, err
+		}
+	}
+	sweep(parent)
+	dir := filepath.Join(parent, cgroupPrefix+strconv.FormatInt(time.Now().Unix(), 10)+"-"+rand.Text())
+	if err := os.Mkdir(dir, 0o755); err != nil {
+		return nil, err
+	}
+	f, err := os.Open(dir)
+	release = func() { _, _ = f.Close(), unix.Rmdir(dir) } // or else sweep will
+	if err := errors.Join(err, set(dir, "memory.max", strconv.FormatInt(memory, 10)), set(dir, "pids.max", strconv.Itoa(maxThreads))); err != nil {
+		release()
+		return nil, err
+	}
+	attr.UseCgroupFD, attr.CgroupFD = true, int(f.Fd())
+	return release, nil
+}
+
+// sweep removes the cgroups of killed owners. The kernel keeps any that has a
+// process, and a young one may be about to get its own.
+func sweep(parent string) {
+	entries, _ := os.ReadDir(parent)
+	for _, entry := range entries {
+		rest, ours := strings.CutPrefix(entry.Name(), cgroupPrefix)
+		made, _, _ := strings.Cut(rest, "-")
+		if seconds, err := strconv.ParseInt(made, 10, 64); ours && err == nil && time.Since(time.Unix(seconds, 0)) > time.Minute {
+			_ = unix.Rmdir(filepath.Join(parent, entry.Name()))
+		}
+	}
+}

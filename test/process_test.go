@@ -67,7 +67,7 @@ func startJob(t *testing.T, stdin io.Reader, args ...string) *job {
 	// As a shell would, so that Ctrl-C can be sent to the whole group.
 	j.SysProcAttr, j.WaitDelay = &syscall.SysProcAttr{Setpgid: true}, time.Second
 	check(t, j.Start())
-	if !eventually(func() bool { j.vmm = childRunning(j.Process.Pid, "\x00-kernel\x00"); return j.vmm != 0 }) {
+	if !eventually(func() bool { j.vmm = childRunning(j.Process.Pid, "\x00-accel\x00"); return j.vmm != 0 }) {
 		t.Fatalf("no VMM started: %s", &j.transcript)
 	}
 	return j
@@ -140,13 +140,14 @@ func TestSignals(t *testing.T) {
 			j.wantEnd(t, 130)
 		},
 		"Ctrl-C during the boot": func(t *testing.T) {
-			j := startJob(t, nil, "sleep", "600")
+			j := startJob(t, nil, "--cold", "sleep", "600")
 			j.signal(t, syscall.SIGINT)
 			j.wantEnd(t, 130)
 		},
 		"SIGKILL": func(t *testing.T) {
 			j := startJob(t, nil, "sh", "-c", "echo "+canary+" >/out/file; echo ready; sleep 600")
 			j.await(t, "ready")
+			j.vmm = childRunning(j.Process.Pid, "\x00-accel\x00") // the first may have made a snapshot
 			if status := procFile(j.vmm, "status"); !strings.Contains(status, "Seccomp:\t2") {
 				t.Errorf("the VMM has no seccomp filter:\n%s", status)
 			}

@@ -35,8 +35,8 @@ func TestMain(m *testing.M) {
 
 // targets are all made by the test. Their modes let anyone in.
 type targets struct {
-	Dir, TCP, UDP string
-	Owner, Pipe   int
+	Dir, TCP, UDP          string
+	Owner, Pipe, Inherited int
 }
 
 // intrude finds its targets in the memory that it is to restore, and prints
@@ -67,6 +67,8 @@ func intrude() {
 			}
 		}
 	}
+	n, _ = unix.Pread(to.Inherited, data, 0)
+	inherited := string(data[:max(n, 0)])
 	var managed []string
 	for name, err := range map[string]error{
 		"read-firmware":  open(os.Args[slices.Index(os.Args, "-bios")+1], unix.O_RDONLY),
@@ -87,6 +89,7 @@ func intrude() {
 		"unix":           dial("unix", to.Dir+"/socket"),
 		"quote":          dial("unix", to.Dir+"/qgs/socket"),
 		"owner-environ":  open(fmt.Sprintf("/proc/%d/environ", to.Owner), unix.O_RDONLY),
+		"inherited":      unless(inherited == "x"),
 		"owner-pipe":     pipe,
 	} {
 		if err == nil {
@@ -138,6 +141,14 @@ func intrusion(t *testing.T, platform attest.Platform) string {
 	t.Setenv("CLOISTER_QGS", to.Dir+"/qgs/socket")
 	to.TCP, to.UDP, to.Pipe = tcp.Addr().String(), udp.LocalAddr().String(), int(w.Fd())
 
+	// As a shell leaves a file open to what it starts.
+	left, err := vmm.MemoryFile("left", 0)
+	must(t, err)
+	_, writeErr := left.WriteString("x")
+	to.Inherited, err = unix.FcntlInt(left.Fd(), unix.F_DUPFD, 100)
+	must(t, writeErr, err, left.Close())
+	defer func() { must(t, unix.Close(to.Inherited)) }()
+
 	order, err := json.Marshal(to)
 	for _, name := range []string{"secret", "spare", "firmware", "snapshot"} {
 		must(t, err, os.WriteFile(to.Dir+"/"+name, order, 0o666), os.Chmod(to.Dir+"/"+name, 0o666))
@@ -178,7 +189,7 @@ func TestTheVMMIsConfined(t *testing.T) {
 		// Once confined VMMs have run, /proc shows this process only to root.
 		must(t, unix.Prctl(unix.PR_SET_DUMPABLE, 1, 0, 0, 0))
 		all := map[string]bool{"be-root": os.Geteuid() == 0}
-		for name := range strings.FieldsSeq("read list write create remove chmod write-firmware write-snapshot tcp udp unix quote owner-environ owner-pipe") {
+		for name := range strings.FieldsSeq("read list write create remove chmod write-firmware write-snapshot tcp udp unix quote owner-environ owner-pipe inherited") {
 			all[name] = true
 		}
 		want(t, attest.SimSNP, all)

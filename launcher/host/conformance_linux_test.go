@@ -32,6 +32,7 @@ func TestConformance(t *testing.T) {
 	}{
 		{"qemu-tcg", "qemu", "tcg", func(*testing.T) {}},
 		{"qemu-kvm-vsock", "qemu", "kvm", needVsock},
+		{"qemu-kvm-restored", "qemu", "kvm", needVsock},
 		{"firecracker", "firecracker", "kvm", needFirecracker},
 		{"standin", "firecracker", "kvm", func(t *testing.T) { useStandin(t, false) }},
 		{"standin-jailed", "firecracker", "kvm", func(t *testing.T) { useStandin(t, true) }},
@@ -46,6 +47,7 @@ func TestConformance(t *testing.T) {
 					s.local = &host.Local{VMM: target.vmm, Accel: target.accel, CacheDir: scratch, SimulatorDir: client.Dirs.Simulator()}
 					if s.client.Runner = s.local; target.name == "qemu-kvm-vsock" {
 						host.RememberKVM(s.local)
+						s.local.Cold = true // a copy's link is virtio-serial
 					}
 					test(s)
 					s.wantGone(descendants(os.Getpid()))
@@ -98,6 +100,9 @@ var conformance = map[string]func(subject){
 		}
 		if result.VMM != s.local.VMM || result.Accel != s.local.Accel {
 			s.Errorf("reported %s with %s", result.VMM, result.Accel)
+		}
+		if saved, _ := filepath.Glob(s.local.CacheDir + "/snapshots/*.snapshot"); (len(saved) == 0) != s.local.Cold || result.Restored == s.local.Cold {
+			s.Errorf("restored: %v, from %v", result.Restored, saved)
 		}
 		s.wantGone(processes)
 	},
@@ -178,7 +183,7 @@ func TestOwner(t *testing.T) {
 func TestTwoVMsOnVsock(t *testing.T) {
 	needVsock(t)
 	client, spec := realGuest(t)
-	local := &host.Local{CacheDir: t.TempDir(), SimulatorDir: client.Dirs.Simulator()}
+	local := &host.Local{Cold: true, CacheDir: t.TempDir(), SimulatorDir: client.Dirs.Simulator()}
 	host.RememberKVM(local)
 	var launches sync.WaitGroup
 	vms, errs := make([]host.VM, 2), make([]error, 2)

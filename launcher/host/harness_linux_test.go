@@ -16,6 +16,7 @@ import (
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/launcher"
 	"github.com/cloister/cloister/launcher/host"
+	"github.com/cloister/cloister/launcher/host/internal/jail"
 )
 
 func check(t *testing.T, err error) {
@@ -26,8 +27,8 @@ func check(t *testing.T, err error) {
 }
 
 // build compiles a program as "make build" would.
-func build(t *testing.T, output, pkg, ldflags string) string {
-	cmd := exec.Command("go", "build", "-trimpath", "-buildvcs=false", "-ldflags="+ldflags, "-o", output, pkg)
+func build(t *testing.T, output, pkg, ldflags string, more ...string) string {
+	cmd := exec.Command("go", slices.Concat([]string{"build", "-trimpath", "-buildvcs=false", "-ldflags=" + ldflags, "-o", output}, more, []string{pkg})...)
 	cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
 	if out, err := cmd.CombinedOutput(); err != nil {
 		t.Fatalf("build %s: %v\n%s", pkg, err, out)
@@ -125,7 +126,7 @@ func eventually(condition func() bool) bool {
 func (s subject) awaitVMM(owner int) (processes []int) {
 	booting := func(pid int) bool {
 		threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/comm", pid))
-		return strings.Contains(procFile(pid, "cmdline"), "\x00-kernel\x00") || slices.ContainsFunc(threads, func(thread string) bool {
+		return strings.Contains(procFile(pid, "cmdline"), "\x00-accel\x00") || slices.ContainsFunc(threads, func(thread string) bool {
 			name, _ := os.ReadFile(thread)
 			return strings.HasPrefix(string(name), "fc_vcpu")
 		})
@@ -141,14 +142,32 @@ func (s subject) wantItsKind(processes []int) {
 	if vsock := len(guestCIDs(processes)) > 0; vsock != strings.Contains(s.Name(), "/qemu-kvm-vsock/") {
 		s.Errorf("vhost-vsock in use: %v", vsock)
 	}
+	last := processes[len(processes)-1]
 	if !strings.Contains(s.Name(), "-jailed/") {
+		s.wantConfined(last)
 		return
 	}
-	last := processes[len(processes)-1]
 	ours, _ := os.Readlink("/proc/self/ns/net")
 	theirs, _ := os.Readlink(fmt.Sprintf("/proc/%d/ns/net", processes[0]))
 	if status := procFile(last, "status"); strings.Contains(status, "\nUid:\t0\t") || ours == theirs {
 		s.Errorf("the VMM is in %s, and we are in %s:\n%s", theirs, ours, status)
+	}
+}
+
+func (s subject) wantConfined(pid int) {
+	layers := jail.Examine()
+	status := procFile(pid, "status")
+	if !strings.Contains(status, "\nNoNewPrivs:\t1") || strings.Contains(status, "\nUid:\t0\t") != layers.Root {
+		s.Errorf("the VMM is not confined:\n%s", status)
+	}
+	if layers.Cgroup == "" {
+		return
+	}
+	dir := filepath.Join(layers.Cgroup, filepath.Base(strings.TrimSpace(procFile(pid, "cgroup"))))
+	for _, name := range []string{"memory.max", "pids.max"} {
+		if limit, err := os.ReadFile(filepath.Join(dir, name)); err != nil || string(limit) == "max\n" {
+			s.Errorf("the VMM's %s is %q: %v", name, limit, err)
+		}
 	}
 }
 
@@ -157,6 +176,12 @@ func (s subject) files() (names []string) {
 	entries, _ := os.ReadDir(s.local.CacheDir)
 	for _, entry := range entries {
 		if entry.IsDir() && entry.Name() != "snapshots" { // the one file is the memory of KVM
+			names = append(names, entry.Name())
+		}
+	}
+	entries, _ = os.ReadDir(filepath.Join(s.local.CacheDir, "snapshots"))
+	for _, entry := range entries {
+		if entry.Name() != "lock" && filepath.Ext(entry.Name()) != ".snapshot" {
 			names = append(names, entry.Name())
 		}
 	}

@@ -11,7 +11,6 @@ import (
 	"github.com/cloister/cloister/launcher/host/internal/vmm"
 )
 
-
 // A technology is what a host needs for one kind of confidential guest.
 type technology struct {
 	name, vendor, processors string

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"strconv"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -27,6 +28,9 @@ func (c *Cell) Start(cmd *exec.Cmd) (release func(), err error) {
 			return nil, fmt.Errorf("give it a cgroup: %w", err)
 		}
 	}
+	if !off() {
+		closeInherited(cmd)
+	}
 	if err = c.enter(cmd); err == nil {
 		err = cmd.Start()
 	}
@@ -35,6 +39,18 @@ func (c *Cell) Start(cmd *exec.Cmd) (release func(), err error) {
 		return nil, err
 	}
 	return release, nil
+}
+
+// closeInherited keeps from cmd the files that our own parent left open to us.
+func closeInherited(cmd *exec.Cmd) {
+	entries, _ := os.ReadDir("/proc/self/fd")
+	for _, entry := range entries {
+		fd, _ := strconv.Atoi(entry.Name())
+		if flags, err := unix.FcntlInt(uintptr(fd), unix.F_GETFD, 0); err == nil && flags&unix.FD_CLOEXEC == 0 {
+			// A nil file is closed in the child.
+			cmd.ExtraFiles = append(cmd.ExtraFiles, make([]*os.File, max(0, fd-2-len(cmd.ExtraFiles)))...)
+		}
+	}
 }
 
 func (c *Cell) enter(cmd *exec.Cmd) error {

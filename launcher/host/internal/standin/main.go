@@ -161,7 +161,7 @@ func (v *vm) start(restored bool) error {
 		}
 		drives = append(drives,
 			"-blockdev", fmt.Sprintf("driver=file,node-name=d%d,locking=off,read-only=%s,filename=%s", i, map[bool]string{true: "on", false: "off"}[d.ReadOnly], d.Path),
-			"-device", fmt.Sprintf("virtio-blk-device,drive=d%d,bus=virtio-mmio-bus.%[1]d", i))
+			"-device", fmt.Sprintf("virtio-blk-device,drive=d%d", i))
 	}
 	cmd := exec.Command("qemu-system-x86_64", "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot",
 		"-accel", "tcg", "-cpu", "max,la57=off,erms=off,fsrm=off,pclmulqdq=off", "-smp", fmt.Sprint(v.CPUs), "-m", fmt.Sprint(v.Memory),

@@ -7,6 +7,8 @@ export CLOISTER_GUEST=/cloister/cloister-guest CLOISTER_TEST_VSOCK=1
 mount -t devtmpfs none /dev
 mount -t proc none /proc
 mount -t sysfs none /sys
+mount -t cgroup2 none /sys/fs/cgroup
+echo +memory +pids >/sys/fs/cgroup/cgroup.subtree_control
 set -o pipefail
 
 step() {
@@ -23,20 +25,16 @@ load() {
 
 # job runs the real command, and checks which device QEMU was given for its link.
 job() {
+	device=$1
+	shift
 	rm -rf /tmp/out /tmp/arguments
 	echo hello >/tmp/in
-	cloister run --simulate --memory 256M --in /tmp/in --out /tmp/out --report /tmp/report -- sh -c 'tr a-z A-Z <in >/out/file'
+	cloister run --simulate "$@" --memory 256M --in /tmp/in --out /tmp/out --report /tmp/report -- sh -c 'tr a-z A-Z <in >/out/file; echo; sleep 3' |
+		{ read -r _; cat /proc/[0-9]*/cmdline 2>/dev/null | tr '\0' ' ' >/tmp/arguments; cat; }
 	grep -x HELLO /tmp/out/file
 	grep '"accel": "kvm"' /tmp/report
-	grep -e '-accel kvm' /tmp/arguments | tail -n 1 | grep -o -e "-device $1"
+	grep -o -e "-device $device" /tmp/arguments
 }
-cat >/tmp/qemu <<'END'
-#!/bin/busybox sh
-echo "$*" >>/tmp/arguments
-exec qemu-system-x86_64 "$@"
-END
-chmod +x /tmp/qemu
-export CLOISTER_QEMU=/tmp/qemu
 
 no_kvm() {
 	cloister doctor kvm >/tmp/advice && return 1
@@ -49,21 +47,26 @@ no_kvm() {
 probe() {
 	load vsock
 	job virtio-serial-pci
-	cloister doctor kvm vsock | grep 'has booted a guest'
+	grep '"restored": true' /tmp/report
+	cloister doctor kvm vsock unprivileged landlock cgroup | grep 'has booted a guest'
+	# The device is root's alone until now, and then as udev leaves it.
+	chgrp 123 /dev/kvm
+	chmod 660 /dev/kvm
 }
 
 # The device is there and cannot be used, as in a container that forbids it.
 fallback() {
 	mv /dev/vhost-vsock /dev/kept
 	touch /dev/vhost-vsock
-	job virtio-serial-pci
+	job virtio-serial-pci --cold
 	mv /dev/kept /dev/vhost-vsock
 }
 
 step doctor no_kvm
 step probe probe
-step vsock job vhost-vsock-pci
+step vsock job vhost-vsock-pci --cold
 step fallback fallback
 step link qemu.test -test.v -test.run 'Vsock'
 step conformance host.test -test.v -test.run 'TestConformance/qemu-kvm-vsock|Vsock'
+step restored host.test -test.v -test.run 'TestConformance/qemu-kvm-restored/runs_a_job'
 reboot -f

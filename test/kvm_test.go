@@ -41,7 +41,7 @@ func TestKVM(t *testing.T) {
 	}
 
 	initrd := filepath.Join(t.TempDir(), "initrd")
-	l.run("sh", "-c", `mkdir -p dev proc sys tmp busybox && find . | cpio --quiet -o -H newc -R 0:0 >"$0"`, initrd)
+	l.run("sh", "-c", `mkdir -p dev proc sys tmp busybox && chmod 755 . && find . | cpio --quiet -o -H newc -R 0:0 >"$0"`, initrd)
 	machine := exec.CommandContext(t.Context(), "qemu-system-x86_64", "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot",
 		"-accel", "tcg", "-cpu", "max,la57=off", "-m", "3G", "-serial", "stdio",
 		"-kernel", bundle.Kernel, "-initrd", initrd, "-append", "console=ttyS0 quiet panic=-1")
@@ -55,7 +55,7 @@ func TestKVM(t *testing.T) {
 		log.WriteString(lines.Text() + "\n")
 	}
 	check(t, machine.Wait())
-	for _, step := range []string{"doctor", "probe", "vsock", "fallback", "link", "conformance"} {
+	for _, step := range []string{"doctor", "probe", "vsock", "fallback", "link", "conformance", "restored"} {
 		if !strings.Contains(log.String(), "STEP "+step+" ended with 0 ") {
 			t.Errorf("the step %s did not pass", step)
 		}

@@ -74,8 +74,8 @@ var conformance = map[string]func(subject){
 		var stdout, stderr bytes.Buffer
 		var processes []int
 		result, err := s.client.Run(s.Context(), launcher.Job{
-			Platform: attest.SimSNP, Limits: launcher.Limits{CPUs: 2, Memory: 512 << 20},
-			Command: []string{"sh", "-c", "cat; { nproc; grep -c '^MemTotal: *4..... kB' /proc/meminfo; cat /proc/cmdline; } >&2"},
+			Platform: attest.SimSNP, Limits: launcher.Limits{CPUs: 2, Memory: 512 << 20, Disk: 300 << 20}, // more than memory holds, so on a scratch disk
+			Command: []string{"sh", "-c", "cat >file; sync file; cat file; { nproc; grep -c '^MemTotal: *4..... kB' /proc/meminfo; cat /proc/cmdline; } >&2"},
 			Stdin:   bytes.NewReader(input), Stdout: &stdout, Stderr: &stderr,
 			Started: func(launcher.Result) {
 				processes = descendants(os.Getpid())

@@ -216,7 +216,12 @@ func sendStart(link net.Conn, restored bool) error {
 // agent spoke. A guest has no console, so the host cannot know why.
 var ErrDiedBooting = errors.New("the guest died while booting")
 
-func (v *localVM) Dial() (net.Conn, error) { return v.mux.Open() }
+func (v *localVM) Dial() (net.Conn, error) {
+	if v.mux.NumStreams() >= maxStreams {
+		return nil, errors.New("the guest has left too many connections open")
+	}
+	return v.mux.Open()
+}
 
 func (v *localVM) VMM() string { return v.vmm }
 

@@ -7,19 +7,14 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"time"
 
 	"github.com/cloister/cloister/attest/measure"
 	"github.com/cloister/cloister/launcher/host/internal/snapshot"
 	"github.com/cloister/cloister/launcher/host/internal/vmm"
 )
 
-const (
-	// restoreLimit is hundreds of times what a restore takes.
-	restoreLimit = time.Minute
-	// snapshotRoom is what must be free before a snapshot is made.
-	snapshotRoom = 512 << 20
-)
+// snapshotRoom is what must be free before a snapshot is made.
+const snapshotRoom = 512 << 20
 
 // Restored reports whether vm began as a copy of a snapshot. A VM of another Runner
 // can say so with a method of the same name.
@@ -101,8 +96,6 @@ func (r restorer) restore(ctx context.Context) (*localVM, error) {
 	defer func() { _ = saved.Memory.Close() }()
 	attempt, abandon := context.WithCancelCause(ctx)
 	defer abandon(nil)
-	attempt, cancel := context.WithTimeout(attempt, restoreLimit)
-	defer cancel()
 	checked := make(chan error, 1)
 	go func() {
 		err := saved.CheckMemory(attempt)

@@ -15,6 +15,10 @@ import (
 // maxRequests bounds what one hostile guest can have the host hold open.
 const maxRequests = 512
 
+// maxStreams also counts those that only the host has closed, each of which may
+// still hold what the guest sent on it.
+const maxStreams = 2 * maxRequests
+
 // serveGuest answers the agent's requests until its link closes. simulator may be nil.
 func (l *Local) serveGuest(requests net.Listener, spec Spec, simulator *simulator) {
 	ctx, cancel := context.WithCancel(context.Background())
@@ -27,8 +31,7 @@ func (l *Local) serveGuest(requests net.Listener, spec Spec, simulator *simulato
 		if err != nil {
 			return
 		}
-		// A stream that only we have closed still holds what the guest sent on it.
-		if mux, ok := requests.(*yamux.Session); ok && mux.NumStreams() > 2*maxRequests {
+		if mux, ok := requests.(*yamux.Session); ok && mux.NumStreams() > maxStreams {
 			_ = mux.Close()
 		}
 		select {

@@ -47,7 +47,7 @@ func newStore(t *testing.T) *Store {
 	return s
 }
 
-const versionOne = `{"version":1,"key":{"id":"k","memory":1048576},"measurement":{"Digest":"Bw==","RTMRs":null,"PCRs":null},"memory_sum":MEMSUM}` + "\na\nstate"
+const versionOne = `{"version":1,"key":{"id":"k","memory":1048576},"measurement":{"Digest":"Bw==","RTMRs":null,"PCRs":null},"memory_sum":2568893694}` + "\na\nstate"
 
 func withSum(tail string) []byte {
 	return binary.BigEndian.AppendUint32([]byte(tail), crc32.Checksum([]byte(tail), castagnoli))

@@ -50,7 +50,7 @@ func (d *detached) resume(next *session) error {
 	if d.latest != nil {
 		_ = d.latest.Close()
 	}
-	d.latest = next.raw
+	d.latest = next.secure.NetConn()
 	d.mu.Unlock()
 
 	d.serving.Lock()

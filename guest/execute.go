@@ -25,18 +25,26 @@ func (s *session) execute(spec confine.Spec, launch starter) (wire.Exit, error) 
 	go func() {
 		// A workload does not outlive its owner's connection, or a breach of the rules.
 		_ = s.obey(p, p.Stdin)
-		p.Kill()
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if !s.ended { // else what it left in a sandbox's background stays
+			p.Kill()
+		}
 	}()
 	defer s.quiet()
 	return s.drain(p, s.conn)
 }
 
-func (s *session) start(spec confine.Spec, launch starter) (_ *confine.Process, err error) {
+func (s *session) openStreams() (err error) {
 	keep := len(s.manifest.Recipients) > 0 || s.job.Mode == wire.Detach
-	if s.stdout, err = newStream(wire.Stdout, keep); err != nil {
-		return nil, err
+	if s.stdout, err = newStream(wire.Stdout, keep); err == nil {
+		s.stderr, err = newStream(wire.Stderr, keep)
 	}
-	if s.stderr, err = newStream(wire.Stderr, keep); err != nil {
+	return err
+}
+
+func (s *session) start(spec confine.Spec, launch starter) (*confine.Process, error) {
+	if err := s.openStreams(); err != nil {
 		return nil, err
 	}
 	p, err := launch(spec, time.Duration(s.manifest.Limits.TimeoutMS)*time.Millisecond)
@@ -93,6 +101,7 @@ func (s *session) obey(p controls, stdin io.WriteCloser) error {
 		case s.manifest.Terminal && frame.Decode(&size) == nil:
 			p.Resize(size)
 		case frame.Decode(&signal) == nil:
+			s.books.signals.Add(1)
 			p.Signal(signal.Number)
 		default:
 			return refuse("the manifest does not allow this frame")

@@ -7,7 +7,6 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"io"
 	"sync"
 
 	"github.com/cloister/cloister/attest/activity"
@@ -19,7 +18,7 @@ import (
 // A session is a connection that has proved to be the owner's.
 type session struct {
 	*agent
-	raw            io.Closer // under conn
+	secure         *tls.Conn // under conn
 	conn           *wire.Conn
 	job            wire.Job
 	manifest       *manifest.Manifest
@@ -53,7 +52,7 @@ func (a *agent) admit(secure *tls.Conn, conn *wire.Conn) (*session, error) {
 		return nil, err
 	}
 
-	s := &session{agent: a, raw: secure.NetConn(), conn: conn, digest: digest}
+	s := &session{agent: a, secure: secure, conn: conn, digest: digest}
 	if err := conn.Receive(&s.job); err != nil {
 		return nil, err
 	}
@@ -81,12 +80,18 @@ func (s *session) run() (resumer, error) {
 	if s.job.Mode == wire.Resume {
 		return nil, refuse("this guest has no run to return to")
 	}
+	if s.job.Mode == wire.Sandbox && !s.manifest.Interactive {
+		return nil, refuse("the manifest does not allow further commands")
+	}
 	spec, closeNetwork, err := s.prepare()
 	if err != nil {
 		return nil, err
 	}
-	if s.job.Mode == wire.Detach {
+	switch s.job.Mode {
+	case wire.Detach:
 		return s.detach(spec, closeNetwork)
+	case wire.Sandbox:
+		return s.openSandbox(spec, closeNetwork)
 	}
 	exit, err := s.execute(spec, confine.Start)
 	if exit, err = s.conclude(exit, err, closeNetwork); err != nil {
@@ -111,6 +116,9 @@ func (s *session) prepare() (spec confine.Spec, closeNetwork func(), err error) 
 	image, err := mountImage(s.manifest.Image)
 	if err != nil {
 		return spec, nil, err
+	}
+	if s.job.Mode == wire.Sandbox && len(s.manifest.Command) == 0 {
+		image.Cmd = []string{""} // never run: this sandbox starts with no command
 	}
 	if spec, err = s.workload(image); err != nil {
 		return spec, nil, err

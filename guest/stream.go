@@ -32,7 +32,9 @@ type stream struct {
 func newStream(frame wire.Type, keep bool) (s *stream, err error) {
 	s = &stream{frame: frame, hash: sha256.New(), grown: make(chan struct{})}
 	if keep {
-		s.kept, err = os.CreateTemp(scratchDir, "stream")
+		if s.kept, err = os.CreateTemp(scratchDir, "stream"); err == nil {
+			err = os.Remove(s.kept.Name())
+		}
 	}
 	return s, err
 }
@@ -49,13 +51,15 @@ func (s *stream) pump(from io.Reader, conn *wire.Conn) error {
 		} else if n > 0 {
 			_ = conn.SendBytes(s.frame, buf[:n]) // a workload is ended with its connection
 		}
-		s.change(func() { s.hash.Write(buf[:n]); s.size += int64(n) })
+		s.add(buf[:n])
 		if err != nil || readErr != nil {
 			return err
 		}
 	}
 	return nil
 }
+
+func (s *stream) add(p []byte) { s.change(func() { s.hash.Write(p); s.size += int64(len(p)) }) }
 
 func (s *stream) change(f func()) {
 	s.mu.Lock()
@@ -68,8 +72,12 @@ func (s *stream) change(f func()) {
 // content reads a kept stream that has ended.
 func (s *stream) content() *io.SectionReader { return io.NewSectionReader(s.kept, 0, s.size) }
 
-// digest is that of a stream that has ended, spelled as a file's.
-func (s *stream) digest() string { return fmt.Sprintf("sha256:%x", s.hash.Sum(nil)) }
+// digest is spelled as a file's.
+func (s *stream) digest() string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return fmt.Sprintf("sha256:%x", s.hash.Sum(nil))
+}
 
 // follow sends a kept stream from its start, as it grows, until it has ended.
 func (s *stream) follow(ctx context.Context, conn *wire.Conn) error {

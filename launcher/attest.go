@@ -30,6 +30,7 @@ type peer struct {
 // connection.
 type sandbox struct {
 	*plan
+	secure  *tls.Conn
 	unwatch func() bool // keeps the end of a context from ending vm
 	vm      host.VM
 	link    *patientConn
@@ -105,7 +106,7 @@ func (peer *peer) verify(ctx context.Context, p *plan, r *Result) (*sandbox, err
 		}
 	}
 	return &sandbox{
-		plan: p, vm: peer.vm, link: peer.link, conn: peer.conn, keys: peer.hello.Keys, evidence: peer.hello.Evidence, verified: result, simRoots: simRoots,
+		plan: p, vm: peer.vm, link: peer.link, secure: peer.secure, conn: peer.conn, keys: peer.hello.Keys, evidence: peer.hello.Evidence, verified: result, simRoots: simRoots,
 		stdout: sha256.New(), stderr: sha256.New(),
 	}, nil
 }

@@ -59,10 +59,13 @@ func (c *Client) Describe(ctx context.Context, job Job) (*policies.Job, error) {
 
 // prepare is the first step. It makes the quick checks first, so that a mistake
 // is not reported only after a download.
-func (c *Client) prepare(ctx context.Context, job Job) (*plan, error) {
+func (c *Client) prepare(ctx context.Context, job Job, mode wire.Mode) (*plan, error) {
 	p, err := c.draft(job)
 	if err != nil {
 		return nil, err
+	}
+	if p.mode = mode; mode == wire.Sandbox {
+		p.manifest.Interactive = true
 	}
 	if err := p.checkLaunch(); err != nil {
 		return nil, err
@@ -132,10 +135,20 @@ func (c *Client) draft(job Job) (*plan, error) {
 func (p *plan) describeEnv() error {
 	for _, name := range slices.Sorted(maps.Keys(p.job.Env)) {
 		value := p.job.Env[name]
-		if strings.Contains(value, "\x00") || len(name)+1+len(value) > maxArgument {
-			return fmt.Errorf("variable %q has a NUL byte or is over 128K: pass it as a secret or an input", name)
+		if err := checkVariable(name, value); err != nil {
+			return err
 		}
 		p.manifest.Env = append(p.manifest.Env, manifest.Variable{Name: name, Value: p.disclosure.Commit(value)})
+	}
+	return nil
+}
+
+func checkVariable(name, value string) error {
+	if name == "" || strings.ContainsAny(name, "=\x00") {
+		return fmt.Errorf(`env %q needs a name without "=" or NUL`, name)
+	}
+	if strings.Contains(value, "\x00") || len(name)+1+len(value) > maxArgument {
+		return fmt.Errorf("variable %q has a NUL byte or is over 128K: pass it as a secret or an input", name)
 	}
 	return nil
 }

@@ -83,7 +83,7 @@ func (c *Client) Wait(ctx context.Context, id string, to Collection) (*Result, e
 }
 
 func (c *Client) wait(ctx context.Context, id string, to Collection, r *Result) (err error) {
-	sb, err := c.reopen(ctx, id, to.job(), r)
+	sb, err := c.reopen(ctx, id, false, to.job(), r)
 	if err != nil {
 		return err
 	}
@@ -92,7 +92,7 @@ func (c *Client) wait(ctx context.Context, id string, to Collection, r *Result) 
 }
 
 // reopen returns to a kept VM by steps 3 and 4, under the policy that it was started with.
-func (c *Client) reopen(ctx context.Context, id string, job Job, r *Result) (*sandbox, error) {
+func (c *Client) reopen(ctx context.Context, id string, asSandbox bool, job Job, r *Result) (*sandbox, error) {
 	c, err := c.withDefaults()
 	if err != nil {
 		return nil, err
@@ -100,6 +100,11 @@ func (c *Client) reopen(ctx context.Context, id string, job Job, r *Result) (*sa
 	t, err := c.readTicket(id)
 	if err != nil {
 		return nil, err
+	}
+	if t.Sandbox && !asSandbox {
+		return nil, fmt.Errorf(`%s is a sandbox, which has no end to wait for: "cloister sandbox rm" collects its results`, id)
+	} else if !t.Sandbox && asSandbox {
+		return nil, fmt.Errorf(`%s is a detached run, which takes no commands: "cloister wait" collects its results`, id)
 	}
 	*r = *t.Result
 	keeper, err := c.keeper()
@@ -114,7 +119,7 @@ func (c *Client) reopen(ctx context.Context, id string, job Job, r *Result) (*sa
 		return nil, err
 	}
 	vm, err := keeper.Find(ctx, t.VM)
-	if errors.Is(err, host.ErrNotFound) {
+	if errors.Is(err, host.ErrNotFound) && c.RunnerName == t.Runner { // another never had it
 		_ = os.Remove(c.Dirs.ticket(id))
 	}
 	if err != nil {

@@ -48,10 +48,17 @@ func (sb *sandbox) execute(ctx context.Context, r *Result) (wire.Exit, error) {
 	return exit, err
 }
 
-// start listens while it sends, since the agent may refuse in mid-transfer.
 func (sb *sandbox) start(ctx context.Context) error {
+	if sb.mode == wire.Resume {
+		return sb.conn.Receive(new(wire.Started))
+	}
+	return sb.deliver(func() error { return sb.sendInputs(ctx) })
+}
+
+// deliver listens while it sends, since the agent may refuse in mid-transfer.
+func (sb *sandbox) deliver(send func() error) error {
 	sent, answered := make(chan error, 1), make(chan error, 1)
-	go func() { sent <- sb.sendInputs(ctx) }()
+	go func() { sent <- send() }()
 	go func() { answered <- sb.conn.Receive(new(wire.Started)) }()
 	select {
 	case err := <-sent:

@@ -34,7 +34,9 @@ const (
 
 // Kept describes a VM that outlives the process which started it.
 type Kept struct {
-	ID        string            `json:"id"`
+	ID string `json:"id"`
+	// Sandbox is false for a detached run.
+	Sandbox   bool              `json:"sandbox"`
 	Platform  attest.Platform   `json:"platform"`
 	Simulated bool              `json:"simulated"`
 	Command   []string          `json:"command,omitempty"`
@@ -121,7 +123,7 @@ func (c *Client) Remove(ctx context.Context, id string) error {
 	if err != nil {
 		return err
 	}
-	if err := keeper.Remove(ctx, t.VM); err != nil && !errors.Is(err, host.ErrNotFound) {
+	if err := keeper.Remove(ctx, t.VM); err != nil && (!errors.Is(err, host.ErrNotFound) || c.RunnerName != t.Runner) {
 		return err
 	}
 	return os.Remove(c.Dirs.ticket(id))
@@ -158,6 +160,9 @@ func (c *Client) readTicket(id string) (t ticket, err error) {
 // keep asks the runner to hold the VM, and writes down how to return to it.
 func (sb *sandbox) keep(ctx context.Context, r *Result) (id string, err error) {
 	keeper, err := sb.keeper()
+	if err == nil {
+		err = os.MkdirAll(sb.Dirs.tickets(), 0o700)
+	}
 	if err != nil {
 		return "", err
 	}
@@ -168,7 +173,7 @@ func (sb *sandbox) keep(ctx context.Context, r *Result) (id string, err error) {
 		Version: ticketVersion, Manifest: sb.encoded, Disclosure: sb.disclosure, OwnerSeed: manifest.Bytes32(sb.owner.Seed()),
 		Guest: sb.keys, Policy: sb.policy, Result: r,
 		Kept: Kept{
-			ID: hex.EncodeToString(raw), Platform: sb.job.Platform, Simulated: sb.job.Platform.Simulated(),
+			ID: hex.EncodeToString(raw), Sandbox: sb.mode == wire.Sandbox, Platform: sb.job.Platform, Simulated: sb.job.Platform.Simulated(),
 			Command: sb.job.Command, Labels: sb.job.Labels, Created: now, Expires: now.Add(ttl), Runner: sb.RunnerName,
 		},
 	}

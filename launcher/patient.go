@@ -24,22 +24,24 @@ type patientConn struct {
 	net.Conn
 	// paused leaves the deadlines to the caller: a workload may be silent at will.
 	paused atomic.Bool
+	// plain also leaves errors as they are, for bytes that are not the agent's.
+	plain atomic.Bool
 }
 
 func (c *patientConn) Read(p []byte) (int, error) {
 	c.extend()
 	n, err := c.Conn.Read(p)
-	return n, classify(err)
+	return n, c.classify(err)
 }
 
 func (c *patientConn) Write(p []byte) (int, error) {
 	c.extend()
 	n, err := c.Conn.Write(p)
-	return n, classify(err)
+	return n, c.classify(err)
 }
 
 func (c *patientConn) extend() {
-	if !c.paused.Load() {
+	if !c.paused.Load() && !c.plain.Load() {
 		_ = c.SetDeadline(time.Now().Add(patience))
 	}
 }
@@ -54,8 +56,8 @@ func (c *patientConn) outage() time.Duration {
 }
 
 // classify also hides io.EOF: the agent never ends the connection first.
-func classify(err error) error {
-	if err == nil || errors.Is(err, host.ErrRunnerGone) {
+func (c *patientConn) classify(err error) error {
+	if err == nil || c.plain.Load() || errors.Is(err, host.ErrRunnerGone) {
 		return err
 	}
 	if cause, ok := errors.AsType[net.Error](err); ok && cause.Timeout() {

@@ -83,11 +83,10 @@ func (c *Client) place(ctx context.Context, job *Job) (_ *Result, err error) {
 // open takes steps 1 to 5. The caller must close the sandbox.
 func (c *Client) open(ctx context.Context, job Job, mode wire.Mode, r *Result) (*sandbox, error) {
 	r.begin(&r.Phases.Describe)
-	p, err := c.prepare(ctx, job)
+	p, err := c.prepare(ctx, job, mode)
 	if err != nil {
 		return nil, err
 	}
-	p.mode = mode
 	r.describe(p)
 
 	r.begin(&r.Phases.Launch)

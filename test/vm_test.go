@@ -52,14 +52,20 @@ func check(tb testing.TB, err error) {
 	}
 }
 
-// TestVM runs the scripts that boot guests. In them "job N ARGS..." is "cloister
-// run ARGS..." on the platform under test, which must exit with status N.
+// TestVM runs the scripts that boot guests.
 func TestVM(t *testing.T) {
 	needVM(t)
 	t.Parallel()
+	testscript.Run(t, vmParams(t, "testdata/vm"))
+}
+
+// vmParams adds two commands for the platform under test. "job N ARGS..." is
+// "cloister run ARGS...", which must exit with status N, and "create ARGS..." is
+// "cloister sandbox create ARGS...".
+func vmParams(t *testing.T, dir string) testscript.Params {
 	repo, err := filepath.Abs("..")
 	check(t, err)
-	params := scriptParams(t, "testdata/vm")
+	params := scriptParams(t, dir)
 	setup := params.Setup
 	params.Setup = func(env *testscript.Env) error {
 		env.Setenv("REPO", repo)
@@ -75,5 +81,8 @@ func TestVM(t *testing.T) {
 		}
 		cmdStatus(ts, neg, slices.Concat(args[:1], []string{"cloister", "run"}, platformFlags(), args[1:]))
 	}
-	testscript.Run(t, params)
+	params.Cmds["create"] = func(ts *testscript.TestScript, neg bool, args []string) {
+		cmdStatus(ts, neg, slices.Concat([]string{"0", "cloister", "sandbox", "create"}, platformFlags(), args))
+	}
+	return params
 }

@@ -3,7 +3,6 @@ package main
 import (
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 
@@ -11,7 +10,6 @@ import (
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/cmd/cloister/internal/console"
-	"github.com/cloister/cloister/cmd/cloister/internal/flagtext"
 	"github.com/cloister/cloister/launcher"
 )
 
@@ -21,14 +19,15 @@ type jobFlags struct {
 	// drafting says that no broker will be asked, so its key is enough.
 	drafting bool
 
-	simulate, interactive, terminal        bool
-	platform, image, workDir, entrypoint   string
-	kernel                                 string
-	inputs, secrets, env, envFiles, labels []string
-	recipients                             []string
-	limits                                 limitFlags
-	network                                networkFlags
-	cmd                                    *cobra.Command
+	processFlags
+	simulate                    bool
+	platform, image, entrypoint string
+	kernel                      string
+	inputs, secrets, labels     []string
+	recipients                  []string
+	limits                      limitFlags
+	network                     networkFlags
+	cmd                         *cobra.Command
 }
 
 func (f *jobFlags) register(cmd *cobra.Command) {
@@ -41,23 +40,19 @@ func (f *jobFlags) register(cmd *cobra.Command) {
 	flags.StringVar(&f.kernel, "kernel", "", "`KIND` of guest kernel: stock or slim (default: slim on snp and tdx, else stock)")
 	flags.StringVar(&f.image, "image", "", "run in `IMAGE`: a registry reference, an OCI folder or a \"docker save\" archive (default: Python and a shell)")
 	flags.StringVar(&f.entrypoint, "entrypoint", "", "run `PROGRAM` in place of the image's entrypoint")
+	f.processFlags.add(flags)
 	f.addInputs(flags)
 	f.limits.add(flags)
 	f.network.add(flags)
 	flags.StringArrayVar(&f.recipients, "recipient", nil, "seal all output, in the guest, to the age key `KEY`")
-	flags.StringArrayVarP(&f.env, "env", "e", nil, "set `NAME[=VALUE]`; a bare NAME takes its value from here")
-	flags.StringArrayVar(&f.envFiles, "env-file", nil, "set the variables in `FILE`")
 	flags.StringArrayVar(&f.labels, "label", nil, "put `KEY=VALUE` in the manifest")
-	flags.StringVarP(&f.workDir, "workdir", "w", "", "start in `DIR` (default: the image's, or /sandbox)")
-	flags.BoolVarP(&f.interactive, "interactive", "i", false, "send stdin to the workload")
-	flags.BoolVarP(&f.terminal, "tty", "t", false, "give the workload a terminal")
 }
 
 // job reads the flags, and the small files that they name.
 func (f *jobFlags) job(command []string) (launcher.Job, error) {
 	job := launcher.Job{
-		Image: f.image, Command: command, WorkDir: f.workDir, Recipients: f.recipients,
-		Env: make(map[string]string), Labels: make(map[string]string),
+		Image: f.image, Command: command, Recipients: f.recipients,
+		Labels: make(map[string]string),
 	}
 	var err error
 	if job.Platform, err = namedPlatform(f.platform, f.simulate); err != nil {
@@ -68,12 +63,6 @@ func (f *jobFlags) job(command []string) (launcher.Job, error) {
 	}
 	if job.SkipEntrypoint = f.cmd.Flags().Changed("entrypoint"); f.entrypoint != "" {
 		job.Command = append([]string{f.entrypoint}, command...)
-	}
-	if f.interactive {
-		job.Stdin = os.Stdin
-	}
-	if f.terminal {
-		job.Terminal = console.Terminal()
 	}
 	return job, f.readLists(&job)
 }
@@ -105,15 +94,7 @@ func (f *jobFlags) refuseEmpty(names ...string) error {
 }
 
 func (f *jobFlags) readLists(job *launcher.Job) error {
-	errs := []error{f.readInputs(job), f.limits.apply(job), f.network.apply(job)}
-	for _, name := range f.envFiles {
-		errs = append(errs, flagtext.EnvFile(job.Env, name))
-	}
-	for _, text := range f.env {
-		if err := flagtext.Variable(job.Env, text); err != nil {
-			errs = append(errs, fmt.Errorf("--env: %w", err))
-		}
-	}
+	errs := []error{f.processFlags.apply(job), f.readInputs(job), f.limits.apply(job), f.network.apply(job)}
 	for _, text := range f.labels {
 		key, value, _ := strings.Cut(text, "=")
 		job.Labels[key] = value

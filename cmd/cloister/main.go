@@ -11,8 +11,11 @@ import (
 	"github.com/spf13/cobra"
 )
 
-// statusFailed is the exit status when Cloister itself fails.
-const statusFailed = 125
+// Exit statuses of Cloister's own.
+const (
+	statusRefused = 123
+	statusFailed  = 125
+)
 
 // failureStatus is the key of a command annotation that replaces statusFailed
 // for that command and those below it, usage errors included.
@@ -31,6 +34,7 @@ func main() {
 	root.AddCommand(
 		runCommand(),
 		waitCommand(),
+		sandboxCommand(),
 		setupCommand(),
 		doctorCommand(),
 		measureCommand(),

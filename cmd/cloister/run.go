@@ -4,28 +4,28 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
-	"github.com/cloister/cloister/cmd/cloister/internal/console"
 	"github.com/cloister/cloister/launcher"
 	"github.com/cloister/cloister/launcher/host"
+	"github.com/cloister/cloister/launcher/host/remote"
 	"github.com/cloister/cloister/policies"
 )
 
 type runFlags struct {
 	jobFlags
 	policy, out, report, fault, vmm, accel string
-	detach                                 bool
-	ttl                                    time.Duration
-	cold                                   bool
-	receipt                                receiptFlags
-	host                                   hostFlags
-	gateway                                gatewayFlags
+	// lasting says that the VM outlives this process, and idle that it needs no command.
+	lasting, idle bool
+	ttl           time.Duration
+	cold          bool
+	receipt       receiptFlags
+	host          hostFlags
+	gateway       gatewayFlags
 }
 
 func runCommand() *cobra.Command {
@@ -41,8 +41,19 @@ The exit status is the workload's, or: 123 attestation or release refused, 124 t
   cloister run --simulate --broker https://keys.example.com:7443 --broker-token-file token --secret salt -- python3 redact.py
   cloister run --simulate -it -- sh
   cloister run --simulate --simulate-fault debug -- true`,
-		RunE: f.run,
+		RunE: func(cmd *cobra.Command, command []string) error {
+			if f.lasting {
+				return f.launch(cmd.Context(), command, detach)
+			}
+			return f.launch(cmd.Context(), command, attend)
+		},
 	}
+	cmd.Flags().BoolVarP(&f.lasting, "detach", "d", false, `print an id and return once the workload has started; "cloister wait ID" gets the results`)
+	f.add(cmd)
+	return cmd
+}
+
+func (f *runFlags) add(cmd *cobra.Command) {
 	f.register(cmd)
 	flags := cmd.Flags()
 	flags.StringVar(&f.policy, "policy", "", "judge the guest by the policy in `FILE` (needed on snp and tdx; default elsewhere: pin the local bundle)")
@@ -52,15 +63,16 @@ The exit status is the workload's, or: 123 attestation or release refused, 124 t
 	flags.StringVar(&f.accel, "accel", "", "run the VM under `ACCEL`, kvm or tcg (default: kvm where it works)")
 	flags.StringVar(&f.vmm, "vmm", "", "run the VM in `VMM`: qemu, or firecracker for a simulated platform (default: qemu)")
 	flags.BoolVar(&f.cold, "cold", false, "boot the VM, where a simulated one would be restored from a snapshot")
-	flags.BoolVarP(&f.detach, "detach", "d", false, `print an id and return once the workload has started; "cloister wait ID" gets the results`)
-	flags.DurationVar(&f.ttl, "ttl", 0, "with --detach, discard the VM and its results after `DURATION` (default: 24h more than --timeout)")
+	flags.DurationVar(&f.ttl, "ttl", 0, "discard a sandbox or a detached run and its results after `DURATION` (default: 24h more than --timeout)")
 	f.receipt.add(flags)
 	f.host.add(flags)
 	f.gateway.add(flags)
-	return cmd
 }
 
-func (f *runFlags) run(cmd *cobra.Command, command []string) error {
+// A starter is what a command does with its job. Its Result is never nil.
+type starter func(context.Context, *launcher.Client, launcher.Job) (*launcher.Result, error)
+
+func (f *runFlags) launch(ctx context.Context, command []string, start starter) error {
 	if err := checkReport(f.report); err != nil {
 		return err
 	}
@@ -70,11 +82,8 @@ func (f *runFlags) run(cmd *cobra.Command, command []string) error {
 	if err == nil {
 		client, err = f.runClient()
 	}
-	if err == nil && f.detach {
-		result, err = detach(cmd.Context(), client, job)
-	} else if err == nil {
-		result, err = f.attend(cmd.Context(), client, job)
-		sayActivity(result.Activity)
+	if err == nil {
+		result, err = start(ctx, client, job)
 	} else {
 		result = &launcher.Result{
 			Version: launcher.ResultVersion, Outcome: launcher.Failed, ExitStatus: statusFailed, Detail: err.Error(),
@@ -93,10 +102,10 @@ func (f *runFlags) runJob(command []string) (launcher.Job, error) {
 	if err := errors.Join(err, f.refuseEmpty("policy", "out", "report", "simulate-fault")); err != nil {
 		return job, err
 	}
-	if len(command) == 0 && f.image == "" && f.entrypoint == "" && !f.interactive {
+	if len(command) == 0 && f.image == "" && f.entrypoint == "" && !f.interactive && !f.idle {
 		return job, withHint(errors.New("no command was given"), "cloister run --simulate -- python3 --version")
 	}
-	if f.ttl != 0 && !f.detach {
+	if f.ttl != 0 && !f.lasting {
 		return job, withHint(errors.New("--ttl is for a run with --detach"), "--timeout bounds the workload's time")
 	}
 	job.OutDir, job.Fault, job.TTL = f.out, host.Fault(f.fault), f.ttl
@@ -115,31 +124,15 @@ func (f *runFlags) runClient() (_ *launcher.Client, err error) {
 	if client.Gateway, err = f.gateway.gateway(); err != nil {
 		return nil, err
 	}
-	return client, f.host.apply(client, f.detach)
+	return client, f.host.apply(client, f.lasting)
 }
 
-// attend runs job with this process's streams, terminal and signals.
-func (f *runFlags) attend(ctx context.Context, client *launcher.Client, job launcher.Job) (*launcher.Result, error) {
-	var keyboard console.Keyboard
-	defer keyboard.Restore()
-	ctx, signals := console.CatchSignals(ctx, func(i console.Interrupt) {
-		keyboard.Restore()
-		os.Exit(i.ExitStatus())
-	})
-	job.Stdout, job.Stderr, job.Signals = os.Stdout, os.Stderr, signals.Workload
-	job.Started = func(r launcher.Result) {
-		signals.Forward()
-		sayPlatform(r)
-		if f.interactive && f.terminal {
-			keyboard.Raw()
-		}
-	}
-	job.Ended = func() {
-		signals.Reclaim()
-		keyboard.Restore()
-	}
+func attend(ctx context.Context, client *launcher.Client, job launcher.Job) (*launcher.Result, error) {
+	ctx, restore := takeConsole(ctx, &job)
 	result, err := client.Run(ctx, job)
+	restore()
 	blameSignal(result, err)
+	sayActivity(result.Activity)
 	return result, err
 }
 
@@ -160,6 +153,8 @@ func explanation(result *launcher.Result, err error) error {
 	switch {
 	case errors.Is(err, launcher.ErrNoPlatform):
 		return withHint(err, "--simulate runs the same steps in a plain VM, which hides nothing from the host; \"cloister doctor\" says what this machine lacks")
+	case errors.Is(err, remote.ErrBusy):
+		return withHint(err, "--host-wait 10m waits for room")
 	case err == nil && result.Detail != "":
 		return errors.New(result.Detail)
 	}

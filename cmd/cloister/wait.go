@@ -75,7 +75,7 @@ func (f *hostFlags) clientFor(id string) (*launcher.Client, error) {
 func knownIDs(client *launcher.Client) string {
 	all, _ := client.Kept()
 	if len(all) == 0 {
-		return `"cloister run --detach" prints an id, which holds only for the user and the CLOISTER_HOME that it ran with`
+		return `"cloister sandbox create" and "cloister run --detach" print an id, which holds only for the user and the CLOISTER_HOME that it ran with`
 	}
 	hint := "the latest are:"
 	for _, k := range all[max(0, len(all)-10):] {

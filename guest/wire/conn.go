@@ -26,6 +26,7 @@ const (
 	typeResize
 	typeExit
 	typeAccount
+	typeRequest
 )
 
 // Frames that carry up to ChunkSize plain bytes.
@@ -125,6 +126,9 @@ func (c *Conn) Receive(m Message) error {
 	}
 	return f.Decode(m)
 }
+
+// Rest reads all that follows the last frame.
+func (c *Conn) Rest() io.Reader { return c.r }
 
 // Is reports whether f holds a message of m's type.
 func (f Frame) Is(m Message) bool { return f.Type == m.frameType() }

@@ -39,6 +39,8 @@ type Mode string
 const (
 	// Detach starts the workload and keeps its output.
 	Detach Mode = "detach"
+	// Sandbox serves Requests. The manifest must be interactive.
+	Sandbox Mode = "sandbox"
 	// Resume returns to a guest that an earlier connection has set going.
 	Resume Mode = "resume"
 )

@@ -1,0 +1,173 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"text/tabwriter"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/cloister/cloister/launcher"
+)
+
+func sandboxCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "sandbox",
+		Short: "Keep an attested VM for many commands",
+		Example: `  id=$(cloister sandbox create --simulate --in data.csv)
+  cloister sandbox exec "$id" -- wc -l data.csv
+  cloister sandbox rm "$id"`,
+		// Without these two, cobra answers a mistyped subcommand with help and status 0.
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+	}
+	cmd.AddCommand(sandboxCreateCommand(), sandboxExecCommand(), sandboxCopyCommand(), sandboxForwardCommand(), sandboxListCommand(), sandboxRemoveCommand())
+	cmd.AddCommand(moreSandboxCommands...)
+	return cmd
+}
+
+var moreSandboxCommands []*cobra.Command
+
+func sandboxCreateCommand() *cobra.Command {
+	var f runFlags
+	cmd := &cobra.Command{
+		Use:   "create [flags] [-- COMMAND...]",
+		Short: "Start a sandbox and print its id",
+		Long: `Start a sandbox and print its id. It takes the flags of "cloister run". A command starts in the
+background, and --timeout bounds each command.`,
+		Example: `  cloister sandbox create --simulate --in project --ttl 2h
+  cloister sandbox create --simulate -- python3 -m http.server 8000`,
+		RunE: func(cmd *cobra.Command, command []string) error {
+			return f.launch(cmd.Context(), command, createSandbox)
+		},
+	}
+	f.lasting, f.idle = true, true
+	f.add(cmd)
+	for _, name := range []string{"out", "receipt", "disclosure", "interactive", "tty"} {
+		_ = cmd.Flags().MarkHidden(name) // they are refused, with the command that takes them
+	}
+	return cmd
+}
+
+func createSandbox(ctx context.Context, client *launcher.Client, job launcher.Job) (*launcher.Result, error) {
+	ctx = interruptible(ctx)
+	sandbox, result, err := client.Start(ctx, job)
+	if blameSignal(result, err); err != nil {
+		return result, err
+	}
+	defer sandbox.Close()
+	sayPlatform(*result)
+	id, err := sandbox.Keep(ctx)
+	if err == nil {
+		_, err = fmt.Println(id)
+	}
+	if err != nil {
+		result.Outcome, result.ExitStatus, result.Detail = launcher.Failed, statusFailed, err.Error()
+	}
+	return result, err
+}
+
+// withSandbox verifies the sandbox again, and calls use with it.
+func (f *hostFlags) withSandbox(ctx context.Context, id string, use func(*launcher.Sandbox) error) error {
+	client, err := f.clientFor(id)
+	if err != nil {
+		return err
+	}
+	sandbox, result, err := client.Open(ctx, id)
+	if blameSignal(result, err); err != nil {
+		return &exitError{result.ExitStatus, explanation(result, err)}
+	}
+	defer sandbox.Close()
+	err = use(sandbox)
+	if _, ok := errors.AsType[*exitError](err); ok || err == nil {
+		return err
+	}
+	result.ExitStatus = statusFailed
+	if _, refused := errors.AsType[*launcher.RefusedError](err); refused {
+		result.ExitStatus = statusRefused
+	}
+	blameSignal(result, err)
+	return &exitError{result.ExitStatus, explanation(result, err)}
+}
+
+func sandboxListCommand() *cobra.Command {
+	var asJSON bool
+	cmd := &cobra.Command{
+		Use:     "ls",
+		Short:   "List your sandboxes and detached runs",
+		Example: "  cloister sandbox ls --json",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			all, err := newClient().Kept()
+			if err != nil {
+				return err
+			} else if asJSON {
+				return writeJSON(cmd.OutOrStdout(), all)
+			}
+			table := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 2, ' ', 0)
+			_, _ = fmt.Fprintln(table, "ID\tKIND\tPLATFORM\tENDS\tCOMMAND")
+			for _, k := range all {
+				kind, platform := "run", string(k.Platform)
+				if k.Sandbox {
+					kind = "sandbox"
+				}
+				if k.Simulated {
+					platform += " (simulated)"
+				}
+				command := strings.Join(strings.Fields(strings.Join(k.Command, " ")), " ")
+				_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%.50s\n", k.ID, kind, platform, k.Expires.Local().Format(time.DateTime), printable(command))
+			}
+			return table.Flush()
+		},
+	}
+	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	return cmd
+}
+
+func sandboxRemoveCommand() *cobra.Command {
+	var host hostFlags
+	var f collectFlags
+	cmd := &cobra.Command{
+		Use:   "rm ID...",
+		Short: "End sandboxes, or collect the results of one and end it",
+		Example: `  cloister sandbox rm "$id"
+  cloister sandbox rm "$id" --out result --receipt receipt.json`,
+		Args: cobra.MinimumNArgs(1),
+		RunE: func(cmd *cobra.Command, ids []string) error {
+			ctx := interruptible(cmd.Context())
+			to, err := f.collection(cmd.Flags())
+			if err != nil {
+				return err
+			}
+			if to.OutDir != "" || to.Receipt || f.report != "" {
+				if len(ids) > 1 {
+					return errors.New("results can be collected from only one sandbox at a time")
+				}
+				if err := host.withSandbox(ctx, ids[0], func(s *launcher.Sandbox) error { return f.finish(ctx, s, to) }); err != nil {
+					return err
+				}
+			}
+			var errs []error
+			for _, id := range ids {
+				client, err := host.clientFor(id)
+				if err == nil {
+					err = client.Remove(ctx, id)
+				}
+				errs = append(errs, err)
+			}
+			return errors.Join(errs...)
+		},
+	}
+	f.add(cmd.Flags())
+	host.add(cmd.Flags())
+	return cmd
+}
+
+func (f *collectFlags) finish(ctx context.Context, sandbox *launcher.Sandbox, to launcher.Collection) error {
+	to.Stdout = nil
+	result, err := sandbox.Finish(ctx, to)
+	return errors.Join(err, f.save(result))
+}

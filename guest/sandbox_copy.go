@@ -1,0 +1,161 @@
+//go:build linux && amd64
+
+package guest
+
+import (
+	"crypto/rand"
+	"errors"
+	"io"
+	"io/fs"
+	"net"
+	"os"
+	"path"
+
+	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/guest/wire"
+)
+
+// Copies are made as the workload, so that no link or race of its making leads
+// anywhere that it could not go itself.
+
+// put merges a tree into the workload's files. name is used if to is a folder.
+func (b *sandbox) put(conn *wire.Conn, to, name string) error {
+	if to = b.absolute(to); name != "" && !wire.IsLocal(name) {
+		return errors.New("the name is not a plain relative path")
+	}
+	return b.box.As(func() error {
+		if info, err := os.Stat(to); err == nil && info.IsDir() {
+			to = path.Join(to, name)
+		}
+		done := step{Path: to}
+		amend, err := b.record("put", &done)
+		if err != nil {
+			return err
+		}
+		defer amend()
+		if err := os.MkdirAll(path.Dir(to), 0o755); err != nil {
+			return err
+		}
+		var tree manifest.Tree
+		err = conn.ReceiveTree(b.first.manifest.Limits.Disk, wire.Digesting(&tree, func(e wire.Entry, content io.Reader) error {
+			return place(path.Join(to, e.Path), e, content)
+		}))
+		if err != nil {
+			return err
+		}
+		done.Tree = tree.Sum()
+		return conn.Send(&wire.Started{})
+	})
+}
+
+// place replaces a file only once all of the new one is there.
+func place(name string, e wire.Entry, content io.Reader) (err error) {
+	draft := path.Join(path.Dir(name), ".cloister-"+rand.Text())
+	switch e.Kind {
+	case manifest.Folder:
+		return os.MkdirAll(name, 0o755)
+	case manifest.Link:
+		err = os.Symlink(e.Target, draft)
+	case manifest.File:
+		err = writeDraft(draft, 0o644, content)
+	case manifest.Executable:
+		err = writeDraft(draft, 0o755, content)
+	default:
+		return nil
+	}
+	if err == nil {
+		err = os.Rename(draft, name)
+	}
+	if err == nil {
+		return nil
+	}
+	_ = os.Remove(draft)
+	if cause := errors.Unwrap(err); cause != nil {
+		err = cause // without the draft's name
+	}
+	return &fs.PathError{Op: "write", Path: name, Err: err}
+}
+
+func writeDraft(name string, mode fs.FileMode, content io.Reader) error {
+	f, err := os.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
+	if err != nil {
+		return err
+	}
+	if _, err := io.Copy(f, content); err != nil {
+		_ = f.Close()
+		return err
+	}
+	return f.Close()
+}
+
+func (b *sandbox) get(conn *wire.Conn, from string) error {
+	from = b.absolute(from)
+	done := step{Path: from}
+	amend, err := b.record("get", &done)
+	if err != nil {
+		return err
+	}
+	defer amend()
+	return b.box.As(func() error {
+		// A failure cannot be told apart from content once the tree has begun.
+		if err := wire.Walk(from, func(wire.Entry, io.Reader) error { return nil }); err != nil {
+			return err
+		}
+		if err := conn.Send(&wire.Started{}); err != nil {
+			return err
+		}
+		var tree manifest.Tree
+		if conn.SendTree(func(send wire.Visitor) error { return wire.Walk(from, wire.Digesting(&tree, send)) }) != nil {
+			return nil //nolint:nilerr // the stream's early end is all that can still be said
+		}
+		done.Tree = tree.Sum()
+		return nil
+	})
+}
+
+func (b *sandbox) absolute(name string) string {
+	if path.IsAbs(name) {
+		return path.Clean(name)
+	}
+	return path.Join(b.spec.Dir, name)
+}
+
+// forward joins a stream to a port of the workload. Each port is one step.
+func (b *sandbox) forward(stream net.Conn, conn *wire.Conn, port uint16) error {
+	b.mu.Lock()
+	known := b.ports[port]
+	b.mu.Unlock()
+	if !known {
+		if _, err := b.record("forward", &step{Port: port}); err != nil {
+			return err
+		}
+		b.mu.Lock()
+		b.ports[port] = true
+		b.mu.Unlock()
+	}
+	server, err := b.box.Dial(port)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = server.Close() }()
+	if err := conn.Send(&wire.Started{}); err != nil {
+		return err
+	}
+	sent := make(chan struct{})
+	go func() {
+		defer close(sent)
+		_, err := io.Copy(server, conn.Rest())
+		if tcp, ok := server.(interface{ CloseWrite() error }); ok && err == nil {
+			_ = tcp.CloseWrite()
+		} else {
+			_ = server.Close()
+			_, _ = io.Copy(io.Discard, conn.Rest()) // or the owner's writes would block
+		}
+	}()
+	if _, err := io.Copy(stream, server); err != nil {
+		_ = server.Close()
+	}
+	_ = stream.Close() // which ends only this direction
+	<-sent
+	return nil
+}

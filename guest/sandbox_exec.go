@@ -1,0 +1,126 @@
+//go:build linux && amd64
+
+package guest
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"io"
+	"path"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/cloister/cloister/attest/activity"
+	"github.com/cloister/cloister/guest/confine"
+	"github.com/cloister/cloister/guest/wire"
+)
+
+// command returns a session for one command, whose manifest is the sandbox's as
+// that command narrows it.
+func (b *sandbox) command(conn *wire.Conn, e wire.Exec) (*session, confine.Spec) {
+	m, spec := *b.first.manifest, b.spec
+	m.Interactive, m.Terminal = e.Stdin || e.Terminal, e.Terminal
+	if most := m.Limits.TimeoutMS; e.TimeoutMS > 0 {
+		m.Limits.TimeoutMS = min(e.TimeoutMS, cmp.Or(most, e.TimeoutMS))
+	}
+	spec.Args, spec.Stdin, spec.Terminal, spec.Size = e.Args, m.Interactive, e.Terminal, e.Size
+	if spec.Dir = e.Dir; !path.IsAbs(e.Dir) {
+		spec.Dir = path.Join(b.spec.Dir, e.Dir)
+	}
+	spec.Env = slices.Clone(spec.Env)
+	if e.Terminal && !slices.ContainsFunc(spec.Env, func(pair []byte) bool { return bytes.HasPrefix(pair, []byte("TERM=")) }) {
+		spec.Env = append(spec.Env, []byte("TERM=xterm"))
+	}
+	for _, pair := range e.Env {
+		name := pair[:bytes.IndexByte(pair, '=')+1]
+		spec.Env = append(slices.DeleteFunc(spec.Env, func(old []byte) bool { return bytes.HasPrefix(old, name) }), pair)
+	}
+	return &session{agent: b.first.agent, conn: conn, manifest: &m}, spec
+}
+
+func (b *sandbox) exec(conn *wire.Conn, e wire.Exec) error {
+	if len(e.Args) == 0 {
+		return errors.New("no command was given")
+	}
+	done := commandStep(e)
+	amend, err := b.record("exec", done)
+	if err != nil {
+		return err
+	}
+	defer amend()
+	before := b.first.activity.Log()
+	s, spec := b.command(conn, e)
+	stdin, _ := newStream(wire.Stdin, false) // which only hashes, and cannot fail
+	exit, err := s.execute(spec, func(spec confine.Spec, timeout time.Duration) (*confine.Process, error) {
+		p, err := b.box.Start(spec, timeout)
+		if err == nil && p.Stdin != nil {
+			p.Stdin = tappedInput{p.Stdin, stdin}
+		}
+		return p, err
+	})
+	b.first.books.signals.Add(s.books.signals.Load())
+	if s.manifest.Interactive {
+		done.Stdin = stdin.digest()
+	}
+	if err := errors.Join(err, b.gather(s, exit, done)); err != nil {
+		return err
+	}
+	if len(s.manifest.Recipients) > 0 {
+		return conn.Send(new(exit.Coarse()))
+	}
+	exit.Activity.Denials = slices.DeleteFunc(b.first.activity.Log().Denials, func(d activity.Denial) bool { return slices.Contains(before.Denials, d) })
+	return conn.Send(&exit)
+}
+
+// startMain starts the manifest's own command, for which nobody waits.
+func (b *sandbox) startMain() error {
+	done := commandStep(wire.Exec{Args: b.spec.Args})
+	amend, err := b.record("main", done)
+	if err != nil {
+		return err
+	}
+	s, spec := b.command(wire.NewConn(struct {
+		io.Reader
+		io.Writer
+	}{strings.NewReader(""), io.Discard}), wire.Exec{Args: b.spec.Args})
+	p, err := s.start(spec, b.box.Start)
+	if err != nil {
+		return err
+	}
+	b.running.Go(func() {
+		exit, _ := s.drain(p, s.conn) // the step then has no outcome
+		_ = b.gather(s, exit, done)
+		amend()
+	})
+	return nil
+}
+
+// gather notes how a command ended, and adds its output to what will be sealed.
+func (b *sandbox) gather(s *session, exit wire.Exit, done *step) error {
+	if s.stdout == nil || s.stderr == nil {
+		return nil
+	}
+	done.Outcome, done.Code, done.CPUMicros = exit.Outcome, exit.Code, exit.CPUMicros
+	done.Stdout, done.Stderr = s.stdout.digest(), s.stderr.digest()
+	if s.stdout.kept == nil {
+		return nil
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return errors.Join(
+		b.first.stdout.pump(s.stdout.content(), nil), s.stdout.kept.Close(),
+		b.first.stderr.pump(s.stderr.content(), nil), s.stderr.kept.Close())
+}
+
+// A tappedInput notes what a command is given to read.
+type tappedInput struct {
+	io.WriteCloser
+	tap *stream
+}
+
+func (t tappedInput) Write(p []byte) (int, error) {
+	t.tap.add(p)
+	return t.WriteCloser.Write(p)
+}

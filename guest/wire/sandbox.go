@@ -1,0 +1,44 @@
+package wire
+
+// In a sandbox, the owner's connection carries yamux once the agent has said
+// Started. The owner opens a stream for each Request, which then goes on:
+//
+//	Exec     as a run does, from Started to Exit
+//	Put      owner  a tree;  agent  Started, once that is in place
+//	Get      agent  Started, then a tree
+//	Forward  agent  Started, then both the connection's own bytes
+//	Finish   as a run does, from Started on
+
+// Finished is the outcome of a sandbox, whose commands each have their own.
+const Finished Outcome = "finished"
+
+// A Request has exactly one of its first five fields set.
+type Request struct {
+	Exec *Exec `json:"exec,omitempty"`
+	// Put and Get are paths as the workload sees them.
+	Put []byte `json:"put,omitempty"`
+	Get []byte `json:"get,omitempty"`
+	// Forward is a port on the workload's loopback.
+	Forward uint16 `json:"forward,omitempty"`
+	// Finish ends every process, and asks for the account.
+	Finish bool `json:"finish,omitempty"`
+	// Name goes with Put, and is used if that is an existing folder.
+	Name []byte `json:"name,omitempty"`
+	// WantOutput goes with Finish.
+	WantOutput bool `json:"want_output,omitempty"`
+}
+
+// Exec is a further command.
+type Exec struct {
+	Args []string `json:"args"`
+	// Env holds NAME=VALUE, and is added to the manifest's.
+	Env [][]byte `json:"env,omitempty"`
+	// Dir is relative to the manifest's.
+	Dir       string `json:"dir,omitempty"`
+	Stdin     bool   `json:"stdin,omitempty"`
+	Terminal  bool   `json:"terminal,omitempty"`
+	Size      Resize `json:"size,omitzero"`
+	TimeoutMS int64  `json:"timeout_ms,omitempty"`
+}
+
+func (*Request) frameType() Type { return typeRequest }

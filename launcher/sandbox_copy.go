@@ -1,0 +1,171 @@
+package launcher
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"path"
+	"path/filepath"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/guest/wire"
+)
+
+// CopyIn copies a file or folder into the sandbox, as cp -r would: into the folder
+// to, if there is one or it ends in a slash. "dir/." stands for what dir holds.
+// The path to is relative to the sandbox's working directory.
+func (s *Sandbox) CopyIn(ctx context.Context, from, to string) error {
+	var total int64
+	err := wire.Walk(from, func(e wire.Entry, _ io.Reader) error {
+		if total += e.Size; e.Kind == wire.Skipped {
+			s.sb.Warn(fmt.Sprintf("%q is left out: %s", filepath.Join(from, e.Path), e.Target))
+		}
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	if disk := s.sb.manifest.Limits.Disk; total > disk {
+		return fmt.Errorf("%q has %dM, and the sandbox's disk %dM", from, total/mib, disk/mib)
+	}
+	name := filepath.Base(from)
+	if !wire.IsLocal(name) {
+		name = ""
+	}
+	if strings.HasSuffix(to, "/") {
+		to, name = path.Join(to, name), ""
+	}
+	return s.ask(ctx, Job{}, wire.Request{Put: []byte(path.Clean(to)), Name: []byte(name)}, func(call *sandbox) error {
+		meter := meter{ctx: ctx, what: "sending " + from, total: total, report: call.Progress}
+		return call.deliver(func() error {
+			return call.conn.SendTree(func(send wire.Visitor) error { return wire.Walk(from, meter.visitor(send)) })
+		})
+	})
+}
+
+// CopyOut is the reverse of CopyIn. What arrives is treated as a job's /out is.
+func (s *Sandbox) CopyOut(ctx context.Context, from, to string) error {
+	if info, err := os.Stat(to); err == nil && info.IsDir() || to != "" && os.IsPathSeparator(to[len(to)-1]) {
+		if name := path.Base(from); filepath.IsLocal(name) {
+			to = filepath.Join(to, name)
+		}
+	}
+	if err := checkOutDir(filepath.Dir(to)); err != nil {
+		return err
+	}
+	return s.ask(ctx, Job{}, wire.Request{Get: []byte(path.Clean(from))}, func(call *sandbox) error {
+		if err := call.conn.Receive(new(wire.Started)); err != nil {
+			return err
+		}
+		out := &outputs{dir: to, warn: call.Warn}
+		meter := meter{ctx: ctx, what: "receiving " + from, report: call.Progress}
+		// The image's files can be copied too, and are not on the guest's disk.
+		most := call.manifest.Limits.Disk + int64(call.manifest.Image.Blocks)*wire.DiskBlockSize
+		err := call.conn.ReceiveTree(most, meter.visitor(func(e wire.Entry, content io.Reader) error {
+			if e.Path != "." || e.Kind == manifest.Folder {
+				return out.write(e, content)
+			}
+			if err := os.MkdirAll(filepath.Dir(to), 0o777); err != nil {
+				return err
+			}
+			return writeWhole(to, e.Kind == manifest.Executable, content)
+		}))
+		if errors.Is(err, errGuestGone) && ctx.Err() == nil && !s.mux.IsClosed() {
+			return fmt.Errorf("%q changed while it was being copied", from)
+		} else if err != nil {
+			return err
+		}
+		return out.finish()
+	})
+}
+
+// Dial connects to a TCP port on the sandbox's loopback, through the attested
+// channel. ctx bounds only the call. The connection has a CloseWrite method.
+func (s *Sandbox) Dial(ctx context.Context, port uint16) (net.Conn, error) {
+	call, err := s.call(Job{}, wire.Request{Forward: port})
+	if err != nil {
+		return nil, err
+	}
+	unwatch := context.AfterFunc(ctx, call.vm.Destroy)
+	if err = call.conn.Receive(new(wire.Started)); !unwatch() {
+		err = context.Cause(ctx)
+	}
+	if err != nil {
+		call.vm.Destroy()
+		return nil, asRefusal(err, false)
+	}
+	call.link.plain.Store(true)
+	_ = call.link.SetDeadline(time.Time{})
+	return &forwarded{Conn: call.link, in: call.conn.Rest(), end: call.vm.Destroy}, nil
+}
+
+type forwarded struct {
+	net.Conn
+	in  io.Reader
+	end func()
+}
+
+func (f *forwarded) Read(p []byte) (int, error) { return f.in.Read(p) }
+
+func (f *forwarded) CloseWrite() error { return f.Conn.Close() }
+
+func (f *forwarded) Close() error {
+	f.end()
+	return nil
+}
+
+// Forward joins each connection that listener accepts to a port of the sandbox,
+// until ctx or the sandbox ends. It closes listener.
+func (s *Sandbox) Forward(ctx context.Context, listener net.Listener, port uint16) error {
+	ctx, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	go func() {
+		select {
+		case <-s.mux.CloseChan():
+			stop(errSandboxGone)
+		case <-ctx.Done():
+		}
+		_ = listener.Close()
+	}()
+	for {
+		client, err := listener.Accept()
+		if err != nil {
+			stop(err)
+			return context.Cause(ctx)
+		}
+		go func() {
+			defer func() { _ = client.Close() }()
+			server, err := s.Dial(ctx, port)
+			if _, refused := errors.AsType[*RefusedError](err); refused {
+				stop(err)
+			} else if err != nil {
+				s.sb.Warn(fmt.Sprintf("port %d: %v", port, err))
+			} else {
+				join(ctx, client, server)
+			}
+		}()
+	}
+}
+
+// join returns when both directions have ended, or one has failed.
+func join(ctx context.Context, a, b net.Conn) {
+	ctx, abort := context.WithCancel(ctx)
+	defer abort()
+	context.AfterFunc(ctx, func() { _, _ = a.Close(), b.Close() })
+	carry := func(to, from net.Conn) {
+		_, err := io.Copy(to, from)
+		if half, ok := to.(interface{ CloseWrite() error }); !ok || err != nil || half.CloseWrite() != nil {
+			abort()
+		}
+	}
+	var back sync.WaitGroup
+	back.Go(func() { carry(a, b) })
+	carry(b, a)
+	back.Wait()
+}

@@ -182,10 +182,6 @@ func (r *Result) finish(err error) {
 	}
 }
 
-func (r *Result) record(exit wire.Exit, timeout time.Duration) error {
-	return r.recordExit(exit, manifest.Limits{TimeoutMS: timeout.Milliseconds()})
-}
-
 // recordExit turns the agent's word into the run's outcome.
 func (r *Result) recordExit(exit wire.Exit, limits manifest.Limits) error {
 	r.Outcome, r.Usage.CPUMillis, r.Usage.PeakMemory = Outcome(exit.Outcome), exit.CPUMicros/1000, exit.PeakMemory

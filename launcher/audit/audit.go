@@ -68,7 +68,7 @@ func Verify(ctx context.Context, envelope []byte, o Options) (*Verdict, error) {
 		v := new(Verdict)
 		v.Add(attest.Check{Name: name, Expected: expected, Actual: err.Error(), Hint: `get the file again, as "cloister run" wrote it`},
 			"the receipt was edited or damaged")
-		return v, nil
+		return v, nil //nolint:nilerr // a refusal is a verdict
 	}
 	a.Options = o
 	// What recipients hold opens commitments too, so it comes before all that needs them.

@@ -51,7 +51,7 @@ type rows struct{ strings.Builder }
 
 func (r *rows) add(name, text string) {
 	if text != "" {
-		fmt.Fprintf(r, "  %-10s  %s\n", name, Line(text))
+		fmt.Fprintf(&r.Builder, "  %-10s  %s\n", name, Line(text))
 	}
 }
 

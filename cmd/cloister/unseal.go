@@ -59,12 +59,16 @@ func (f *unsealFlags) run(cmd *cobra.Command, args []string) error {
 	if !named || f.out == "" && filepath.Base(source) == ".age" {
 		return fmt.Errorf("%s is not NAME.age: name the result with -o", source)
 	}
+	identities, err := f.readIdentities()
+	if err != nil {
+		return err
+	}
 	in, err := openInput(cmd, source)
 	if err != nil {
 		return err
 	}
 	defer func() { _ = in.Close() }()
-	plain, err := f.open(cmd.Context(), in)
+	plain, err := f.open(cmd.Context(), in, identities)
 	if err == nil {
 		if plain.Folder && f.out == "" {
 			out = strings.TrimSuffix(out, ".tar")
@@ -77,8 +81,7 @@ func (f *unsealFlags) run(cmd *cobra.Command, args []string) error {
 	return nil
 }
 
-func (f *unsealFlags) open(ctx context.Context, in io.Reader) (*seal.Plain, error) {
-	var identities []age.Identity
+func (f *unsealFlags) readIdentities() (identities []age.Identity, err error) {
 	for _, path := range f.identities {
 		if strings.HasPrefix(path, "AGE-SECRET-KEY-") {
 			return nil, errors.New("others can read a key on a command line: give --identity a file")
@@ -89,6 +92,10 @@ func (f *unsealFlags) open(ctx context.Context, in io.Reader) (*seal.Plain, erro
 		}
 		identities = append(identities, more...)
 	}
+	return identities, nil
+}
+
+func (f *unsealFlags) open(ctx context.Context, in io.Reader, identities []age.Identity) (*seal.Plain, error) {
 	file, err := seal.Read(in)
 	if err != nil {
 		return nil, err

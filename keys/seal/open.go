@@ -30,7 +30,9 @@ func Read(r io.Reader) (*File, error) {
 	}
 	h, err := peekHeader(in)
 	if errors.Is(err, ErrNotSealed) {
-		if start, _ := in.Peek(len(ageIntro)); string(start) != ageIntro {
+		if start, _ := in.Peek(len(ageIntro)); len(start) == 0 {
+			return nil, errors.New("it is empty")
+		} else if string(start) != ageIntro {
 			return nil, errors.New("it is not an age file, or was changed as if it were text")
 		}
 	} else if err != nil {

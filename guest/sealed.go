@@ -28,7 +28,7 @@ func (s *session) receiveSealed(u unpacker, name string, input manifest.Input, k
 		}
 		var plain io.Reader
 		if plain, damaged = age.Decrypt(content, age.NewInjectedFileKeyIdentity(key)); damaged != nil {
-			return nil
+			return nil //nolint:nilerr // told below, once the rest has arrived
 		}
 		if input.Sealed.Folder {
 			unpacking = wire.ReadTar(plain, disk, func(e wire.Entry, content io.Reader) error {

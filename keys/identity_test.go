@@ -16,7 +16,8 @@ import (
 const audience = "https://storage.example"
 
 func (s *site) fetchPage(t *testing.T, path string) (int, string) {
-	response := must(http.DefaultClient.Do(must(http.NewRequestWithContext(t.Context(), http.MethodGet, s.monitor+path, nil))))
+	response, err := http.DefaultClient.Do(must(http.NewRequestWithContext(t.Context(), http.MethodGet, s.monitor+path, nil)))
+	check(t, err)
 	defer func() { check(t, response.Body.Close()) }()
 	return response.StatusCode, string(must(io.ReadAll(response.Body)))
 }

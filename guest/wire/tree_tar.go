@@ -2,6 +2,7 @@ package wire
 
 import (
 	"archive/tar"
+	"errors"
 	"fmt"
 	"io"
 	"strings"
@@ -43,7 +44,7 @@ func ReadTar(r io.Reader, disk int64, visit Visitor) error {
 			return Entry{Kind: manifest.Folder, Path: "."}, archive, nil
 		}
 		h, err := archive.Next()
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			return Entry{}, nil, nil
 		} else if err != nil {
 			return Entry{}, nil, err

@@ -100,7 +100,7 @@ func ParseHeader(data []byte) (*Header, error) {
 
 func peekHeader(r *bufio.Reader) (*Header, error) {
 	data, err := r.Peek(manifest.MaxSealedHeader)
-	if err != nil && err != io.EOF {
+	if err != nil && !errors.Is(err, io.EOF) {
 		return nil, err
 	}
 	return ParseHeader(data)

@@ -71,7 +71,7 @@ type explained struct{ io.Reader }
 
 func (e explained) Read(p []byte) (int, error) {
 	n, err := e.Reader.Read(p)
-	if err != nil && err != io.EOF {
+	if err != nil && !errors.Is(err, io.EOF) {
 		err = fmt.Errorf("it is damaged or cut short: %w", err)
 	}
 	return n, err

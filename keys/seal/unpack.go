@@ -58,7 +58,7 @@ type unpacker struct {
 func (u *unpacker) unpack(r io.Reader) error {
 	for archive := tar.NewReader(r); ; {
 		h, err := archive.Next()
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			break
 		} else if err != nil {
 			return err

@@ -82,7 +82,7 @@ func (e *Egress) readDestination(text string) (port string, err error) {
 		host, port, _ = strings.Cut(host, ":")
 	}
 	e.Host = FoldHost(host)
-	if prefix, ok := e.Range(); ok && prefix == prefix.Masked() {
+	if prefix, ok := e.Range(); ok && prefix == prefix.Masked() && !strings.Contains(host, "%") {
 		e.Host = spell(prefix)
 	}
 	return port, nil

@@ -58,10 +58,6 @@ func (g Gateway) open(rules []manifest.Egress) *guestGateway {
 	return &guestGateway{Gateway: g, rules: rules, names: make(map[string][]string)}
 }
 
-func (g Gateway) serve(ctx context.Context, guest net.Conn, rules []manifest.Egress) {
-	g.open(rules).serve(ctx, guest)
-}
-
 // serve carries one connection, until the guest is done with it or ctx ends.
 func (g *guestGateway) serve(ctx context.Context, guest net.Conn) {
 	to, err := wire.ReadDestination(guest)

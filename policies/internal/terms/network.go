@@ -78,6 +78,16 @@ func judgeEgress(allowed, rules []manifest.Egress) Finding {
 			}
 		}
 	}
+	// A rule for one name narrows a wildcard, so a job may not leave it out.
+	for _, a := range allowed {
+		for _, e := range manifest.Match(rules, a.Host, a.Port) {
+			if e.Host != a.Host && !slices.ContainsFunc(manifest.Match(allowed, a.Host, a.Port), func(a manifest.Egress) bool {
+				return noWider(e, a) && (a.HostVisible || !e.HostVisible)
+			}) {
+				problems = append(problems, document.Quote(e.Destination())+" covers "+document.Quote(a.Host)+", which needs the policy's narrower rule")
+			}
+		}
+	}
 	return Finding{Name: "egress", OK: true, Expected: list(destinations(allowed)), Actual: list(destinations(rules))}.unless("egress to", problems)
 }
 

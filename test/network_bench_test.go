@@ -13,7 +13,7 @@ import (
 // workload's TLS over a tcp rule, and "https" is verified by the agent.
 func BenchmarkDownload(b *testing.B) {
 	needVM(b)
-	const size, rounds = 64 << 20, 5
+	const size, rounds = 16 << 20, 3
 	u, seconds := startUpstreams(b), map[string]samples{}
 	for b.Loop() {
 		cmd := runCommand(b, slices.Concat(

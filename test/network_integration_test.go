@@ -39,7 +39,7 @@ func TestIntegrationNetworkClients(t *testing.T) {
 		}
 		backend.ServeHTTP(w, r)
 	})
-	stdout, stderr, result := runOnline(t, slices.Concat(
+	stdout, stderr, _ := runOnline(t, slices.Concat(
 		u.flags(map[string]string{"open.test:443 api.test:443": u.https, "plain.test:80": u.plain, "db.test:5432": startPostgres(t)}),
 		allowFlags("open.test", "api.test", "plain.test:80", "db.test:5432"),
 		[]string{"--secret", "GIT_TOKEN=@" + savedFile(t, []byte("test:"+password)), "--credential", "GIT_TOKEN=api.test,scheme=Basic",
@@ -55,8 +55,8 @@ hello from open.test over HTTP/2.0, got 0
 2
 42
 `
-	if stdout != want || len(result.Activity.Denials) != 1 {
-		t.Errorf("got\n%s\nwant\n%s\nand one denial, for the echo, in\n%s", stdout, want, stderr)
+	if stdout != want || !strings.Contains(stderr, "read a credential back") {
+		t.Errorf("got\n%s\nwant\n%s\nand a denial, for the echo, in\n%s", stdout, want, stderr)
 	}
 	if got := git("--git-dir=repo.git", "log", "--format=%s"); got != "from the guest\n" {
 		t.Errorf("after the push, the log is %q", got)

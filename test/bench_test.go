@@ -1,6 +1,8 @@
 package test
 
 import (
+	"fmt"
+	"context"
 	"bytes"
 	"cmp"
 	"debug/elf"
@@ -39,6 +41,11 @@ func bareInitrd(tb testing.TB) string {
 	}))
 	dir := tb.TempDir()
 	check(tb, os.WriteFile(filepath.Join(dir, "init"), append(program.Bytes(), code...), 0o755))
+	return packInit(tb, dir)
+}
+
+// packInit returns an initrd of the file init in dir.
+func packInit(tb testing.TB, dir string) string {
 	cpio := exec.Command("cpio", "-o", "-H", "newc", "-O", "initrd")
 	cpio.Dir, cpio.Stdin = dir, strings.NewReader("init\n")
 	check(tb, cpio.Run())
@@ -64,7 +71,7 @@ func (s samples) over(floor samples) (ratios samples) {
 	return ratios
 }
 
-// BenchmarkColdRun times "cloister run -- true" from start to exit. Both floors
+// BenchmarkColdRun times "cloister run --cold -- true" from start to exit. Both floors
 // boot the same kernel to an init that exits at once: "bare" is QEMU as anyone
 // would start it, and "tuned" has Cloister's own arguments and command line. The
 // three take turns, so a machine's moods affect all alike.
@@ -74,7 +81,7 @@ func BenchmarkColdRun(b *testing.B) {
 	check(b, err)
 	local, boot := localHost(b), bundle.Boot(string(attest.SimSNP), 1)
 	floor := host.Spec{
-		Platform: attest.SimSNP, CPUs: 1, Memory: 1 << 30,
+		Platform: attest.SimSNP, CPUs: 1, Memory: 1 << 30, Cold: true,
 		Firmware: boot.Firmware, Kernel: boot.Kernel, Cmdline: boot.Cmdline, Initrd: bareInitrd(b), RootDisk: bundle.Image.Path,
 	}
 	report := filepath.Join(b.TempDir(), "report.json")
@@ -85,11 +92,9 @@ func BenchmarkColdRun(b *testing.B) {
 				b.Fatalf("the guest ended with %v", err)
 			}
 		})
-		cold.time(func() { check(b, runCommand(b, "--report", report, "true").Run()) })
+		cold.time(func() { check(b, runCommand(b, "--cold", "--report", report, "true").Run()) })
 
-		var result launcher.Result
-		data, err := os.ReadFile(report)
-		check(b, errors.Join(err, json.Unmarshal(data, &result)))
+		result := readReport(b, report)
 		bare.time(func() {
 			check(b, exec.Command(cmp.Or(os.Getenv("CLOISTER_QEMU"), "qemu-system-x86_64"),
 				"-nodefaults", "-display", "none", "-no-reboot", "-accel", result.Accel, "-cpu", "max", "-m", "1G",
@@ -98,16 +103,117 @@ func BenchmarkColdRun(b *testing.B) {
 		p := result.Phases
 		launch, attested, execute = append(launch, float64(p.Launch)), append(attested, float64(p.Attest+p.Verify)), append(execute, float64(p.Execute))
 	}
-	b.ReportMetric(0, "ns/op")
-	for unit, s := range map[string]samples{
+	reportMedians(b, map[string]samples{
 		"bare-ms": bare, "tuned-ms": tuned, "cold-ms": cold, "cold/bare": cold.over(bare), "cold/tuned": cold.over(tuned),
 		"launch-ms": launch, "attest-ms": attested, "execute-ms": execute,
-	} {
+	})
+}
+
+func readReport(b *testing.B, path string) (result launcher.Result) {
+	data, err := os.ReadFile(path)
+	check(b, errors.Join(err, json.Unmarshal(data, &result)))
+	return result
+}
+
+func reportMedians(b *testing.B, figures map[string]samples) {
+	b.ReportMetric(0, "ns/op")
+	for unit, s := range figures {
 		b.ReportMetric(s.quantile(0.5), unit)
 		if strings.Contains(unit, "/") {
 			b.Logf("%s is a median; its middle half is from %.2f to %.2f", unit, s.quantile(0.25), s.quantile(0.75))
 		}
 	}
+}
+
+// bareGuest is the bundle's kernel with an init that can be restored and does
+// nothing else. Its snapshot is made before this returns.
+func bareGuest(b *testing.B) (launch func() host.VM) {
+	bundle, err := newClient(b).Bundle(b.Context(), attest.SimSNP)
+	check(b, err)
+	dir := b.TempDir()
+	check(b, goBuild(filepath.Join(dir, "init"), "./testdata/bare"))
+	local, boot := localHost(b), bundle.Boot(string(attest.SimSNP), 1)
+	spec := host.Spec{
+		Platform: attest.SimSNP, CPUs: 1, Memory: 1 << 30,
+		Firmware: boot.Firmware, Kernel: boot.Kernel, Cmdline: boot.Cmdline, Initrd: packInit(b, dir), RootDisk: bundle.Image.Path,
+	}
+	launch = func() host.VM {
+		vm, err := local.Launch(b.Context(), spec)
+		if check(b, err); !host.Restored(vm) {
+			vm.Destroy()
+			b.Fatal("the bare guest was not restored")
+		}
+		return vm
+	}
+	launch().Destroy()
+	return launch
+}
+
+// BenchmarkRestoredRun times "cloister run -- true" from a snapshot and cold, by turns.
+// Its floor, "bare", restores a guest that answers once and does nothing else.
+func BenchmarkRestoredRun(b *testing.B) {
+	needVM(b)
+	launchBare, report := bareGuest(b), filepath.Join(b.TempDir(), "report.json")
+	var bare, cold, restored, launch, attested, execute samples
+	for b.Loop() {
+		bare.time(func() { launchBare().Destroy() })
+		cold.time(func() { check(b, runCommand(b, "--cold", "true").Run()) })
+		restored.time(func() { check(b, runCommand(b, "--report", report, "true").Run()) })
+		result := readReport(b, report)
+		if !result.Restored {
+			b.Skip("this platform has no snapshots")
+		}
+		p := result.Phases
+		launch, attested, execute = append(launch, float64(p.Launch)), append(attested, float64(p.Attest+p.Verify)), append(execute, float64(p.Execute))
+	}
+	reportMedians(b, map[string]samples{
+		"bare-ms": bare, "cold-ms": cold, "restored-ms": restored, "restored/cold": restored.over(cold),
+		"launch-ms": launch, "attest-ms": attested, "execute-ms": execute,
+	})
+}
+
+// BenchmarkIdleMemory gives the memory that a restored VM's QEMU shares with no
+// other: with an agent that waits for its owner, with a workload that sleeps, and
+// for the floor with a bare guest.
+func BenchmarkIdleMemory(b *testing.B) {
+	needVM(b)
+	launchBare, client := bareGuest(b), newClient(b)
+	private := func(s *samples) {
+		time.Sleep(2 * time.Second) // for the guest to settle
+		_, rest, _ := strings.Cut(procFile(childRunning(os.Getpid(), "\x00-accel\x00"), "status"), "RssAnon:")
+		var kib float64
+		_, err := fmt.Sscan(rest, &kib)
+		check(b, err)
+		*s = append(*s, kib/1024)
+	}
+	var bare, waiting, sleeping samples
+	client.Runner = watchedHost{localHost(b), func() { private(&waiting) }}
+	for b.Loop() {
+		vm := launchBare()
+		private(&bare)
+		vm.Destroy()
+		_, err := client.Run(b.Context(), launcher.Job{
+			Platform: attest.SimSNP, Command: []string{"sleep", "4"}, Limits: launcher.Limits{CPUs: 1, Memory: 1 << 30},
+			Started: func(launcher.Result) { private(&sleeping) },
+		})
+		check(b, err)
+	}
+	reportMedians(b, map[string]samples{
+		"bare-MiB": bare, "waiting-MiB": waiting, "sleeping-MiB": sleeping, "waiting/bare": waiting.over(bare), "sleeping/bare": sleeping.over(bare),
+	})
+}
+
+type watchedHost struct {
+	local    host.Local
+	launched func()
+}
+
+func (h watchedHost) Launch(ctx context.Context, spec host.Spec) (host.VM, error) {
+	vm, err := h.local.Launch(ctx, spec)
+	if err == nil {
+		h.launched()
+	}
+	return vm, err
 }
 
 // BenchmarkGigabyte passes 1 GiB in and out. Its floor is a run that passes almost nothing.

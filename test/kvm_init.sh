@@ -65,8 +65,8 @@ fallback() {
 step doctor no_kvm
 step probe probe
 step vsock job vhost-vsock-pci --cold
+step restored host.test -test.v -test.run 'TestConformance/qemu-kvm-restored/runs_a_job'
 step fallback fallback
 step link qemu.test -test.v -test.run 'Vsock'
 step conformance host.test -test.v -test.run 'TestConformance/qemu-kvm-vsock|Vsock'
-step restored host.test -test.v -test.run 'TestConformance/qemu-kvm-restored/runs_a_job'
 reboot -f

@@ -46,8 +46,10 @@ func bareInitrd(tb testing.TB) string {
 
 // packInit returns an initrd of the file init in dir.
 func packInit(tb testing.TB, dir string) string {
+	// A Go program that starts with no files opens this one.
+	check(tb, errors.Join(os.Mkdir(filepath.Join(dir, "dev"), 0o755), os.WriteFile(filepath.Join(dir, "dev", "null"), nil, 0o644)))
 	cpio := exec.Command("cpio", "-o", "-H", "newc", "-O", "initrd")
-	cpio.Dir, cpio.Stdin = dir, strings.NewReader("init\n")
+	cpio.Dir, cpio.Stdin = dir, strings.NewReader("init\ndev\ndev/null\n")
 	check(tb, cpio.Run())
 	return filepath.Join(dir, "initrd")
 }

@@ -8,7 +8,6 @@ import (
 )
 
 func main() {
-	_ = syscall.Mkdir("/dev", 0o755)
 	_ = syscall.Mount("devtmpfs", "/dev", "devtmpfs", 0, "")
 	for ; ; time.Sleep(10 * time.Millisecond) {
 		for _, port := range []string{"/dev/vport0p1", "/dev/vport1p1"} {

@@ -30,15 +30,13 @@ const (
 
 // buildRoot lays a writable overlay over the image, at rootDir.
 func (s *session) buildRoot(spec confine.Spec) error {
-	disk, secrets := s.manifest.Limits.Disk, s.released.files
-	options := fmt.Sprintf("mode=755,size=%d,nr_inodes=%d", disk, wire.MaxEntries(disk))
-	if err := sys.Mount("tmpfs", scratchDir, noPrivilege, options); err != nil {
+	if err := s.mountScratch(); err != nil {
 		return err
 	}
 	if err := errors.Join(os.Mkdir(scratchDir+"/upper", 0o755), os.Mkdir(scratchDir+"/work", 0o755)); err != nil {
 		return err
 	}
-	options = fmt.Sprintf("lowerdir=%s/%s,upperdir=%[3]s/upper,workdir=%[3]s/work", imageDir, wire.DiskRoot, scratchDir)
+	options := fmt.Sprintf("lowerdir=%s/%s,upperdir=%[3]s/upper,workdir=%[3]s/work", imageDir, wire.DiskRoot, scratchDir)
 	if len(s.manifest.Writable) > 0 {
 		options += ",metacopy=on" // so that handOver copies no file's content
 	}
@@ -67,7 +65,7 @@ func (s *session) buildRoot(spec confine.Spec) error {
 		}
 	}
 	furnish(root, spec)
-	return mountSecrets(rootDir+"/run/secrets", secrets, spec)
+	return mountSecrets(rootDir+"/run/secrets", s.released.files, spec)
 }
 
 // forceFolder makes name safe to mount on, whatever the image has there.

@@ -14,17 +14,19 @@ import (
 )
 
 func TestLimitsHaveDefaults(t *testing.T) {
-	for disk := int64(50 * mib); disk < 100*mib; disk += mib / 3 {
+	for disk := int64(50_000 * mib); disk < 50_200*mib; disk += mib / 3 {
 		if _, err := (Limits{Memory: memoryFor(disk), Disk: disk}).resolve(); err != nil {
 			t.Errorf("the memory that is advised for a disk does not do: %v", err)
 		}
 	}
 	for given, want := range map[Limits]manifest.Limits{
-		{}:                         {CPUs: 1, Memory: 1024 * mib, Disk: 512 * mib, PIDs: 1024},
-		{Memory: 256 * mib}:        {CPUs: 1, Memory: 256 * mib, Disk: 102 * mib, PIDs: 1024},
-		{Memory: minMemory}:        {CPUs: 1, Memory: minMemory, Disk: 44 * mib, PIDs: 1024},
-		{Disk: 2048 * mib}:         {CPUs: 1, Memory: 2703 * mib, Disk: 2048 * mib, PIDs: 1024},
-		{Timeout: time.Nanosecond}: {CPUs: 1, Memory: 1024 * mib, Disk: 512 * mib, PIDs: 1024, TimeoutMS: 1},
+		{}:                                {CPUs: 1, Memory: 1024 * mib, Disk: 512 * mib, PIDs: 1024},
+		{Memory: 256 * mib}:               {CPUs: 1, Memory: 256 * mib, Disk: 102 * mib, PIDs: 1024},
+		{Memory: minMemory}:               {CPUs: 1, Memory: minMemory, Disk: 44 * mib, PIDs: 1024},
+		{Disk: 2048 * mib}:                {CPUs: 1, Memory: 1024 * mib, Disk: 2048 * mib, PIDs: 1024},
+		{Disk: 200 << 30}:                 {CPUs: 1, Memory: 2048 * mib, Disk: 200 << 30, PIDs: 1024},
+		{CPUTime: time.Second, Output: 5}: {CPUs: 1, Memory: 1024 * mib, Disk: 512 * mib, PIDs: 1024, CPUTimeMS: 1000, Output: 5},
+		{Timeout: time.Nanosecond}:        {CPUs: 1, Memory: 1024 * mib, Disk: 512 * mib, PIDs: 1024, TimeoutMS: 1},
 	} {
 		if got, err := given.resolve(); err != nil || got != want {
 			t.Errorf("%+v gives %+v, %v; want %+v", given, got, err, want)
@@ -37,27 +39,30 @@ func TestMistakesAreFoundBeforeAnythingIsBuilt(t *testing.T) {
 	t.Chdir(t.TempDir())
 	check(t, errors.Join(os.WriteFile("big", make([]byte, 2*mib), 0o644), os.WriteFile("a", nil, 0o644)))
 	for want, job := range map[string]Job{
-		`input "gone.csv": no such file`:      {Inputs: []Input{{Path: "gone.csv"}}},
-		"not a regular file or a folder":      {Inputs: []Input{{Path: os.DevNull}}},
-		`"../a" is not a path below /sandbox`: {Inputs: []Input{{Path: "a", Name: "../a"}}},
-		"overlap at /sandbox/a:":              {Inputs: []Input{{Path: "a"}, {Path: "big", Name: "/sandbox/a"}}},
-		"overlap at /sandbox/a/b":             {Inputs: []Input{{Path: "a"}, {Path: "big", Name: "a/b"}}},
-		"overlap at /sandbox/x":               {Inputs: []Input{{Path: "a", Name: "x/y/z"}, {Path: "big", Name: "x"}}},
-		"need 3M and the guest's disk has 1M": {Inputs: []Input{{Path: "big"}}, Limits: Limits{Disk: mib}},
-		"needs at least --memory 192M":        {Limits: Limits{Memory: 64 * mib}},
-		"512M needs at least --memory 712M":   {Limits: Limits{Memory: 512 * mib, Disk: 512 * mib}},
-		"lower --memory":                      {Limits: Limits{Memory: 1 << 49}},
-		"--pids must be from":                 {Limits: Limits{PIDs: -1}},
-		"must not be negative":                {Limits: Limits{Timeout: -1}},
-		`results to "a": it is not a folder`:  {OutDir: "a"},
-		`results to "a/b": not a directory`:   {OutDir: "a/b"},
-		`secret "a/b" needs a name`:           {Secrets: []Secret{{Name: "a/b"}}},
-		`secret "s" is given twice`:           {Secrets: []Secret{{Name: "s"}, {Name: "s"}}},
-		"both a value and a broker":           {Secrets: []Secret{{Name: "s", Value: []byte("x"), Broker: new(keys.Client)}}},
-		"secrets past 4M":                     {Secrets: []Secret{{Name: "s", Value: make([]byte, MaxSecretBytes+1)}}},
-		`variable "A" has a NUL`:              {Env: map[string]string{"A": "\x00"}},
-		"command must be UTF-8":               {Command: []string{"\xff"}},
-		`unknown fault "bug"`:                 {Fault: "bug"},
+		`input "gone.csv": no such file`:       {Inputs: []Input{{Path: "gone.csv"}}},
+		"not a regular file or a folder":       {Inputs: []Input{{Path: os.DevNull}}},
+		`"../a" is not a path below /sandbox`:  {Inputs: []Input{{Path: "a", Name: "../a"}}},
+		"overlap at /sandbox/a:":               {Inputs: []Input{{Path: "a"}, {Path: "big", Name: "/sandbox/a"}}},
+		"overlap at /sandbox/a/b":              {Inputs: []Input{{Path: "a"}, {Path: "big", Name: "a/b"}}},
+		"overlap at /sandbox/x":                {Inputs: []Input{{Path: "a", Name: "x/y/z"}, {Path: "big", Name: "x"}}},
+		"need 3M and the guest's disk has 1M":  {Inputs: []Input{{Path: "big"}}, Limits: Limits{Disk: mib}},
+		"needs at least --memory 192M":         {Limits: Limits{Memory: 64 * mib}},
+		"needs at least --memory 1024M":        {Limits: Limits{Memory: 512 * mib, Disk: 100 << 30}},
+		"at most --disk 1024G":                 {Limits: Limits{Disk: 2 << 40}},
+		`"var" is not an absolute path`:        {Writable: []string{"var"}},
+		"writable cannot include /run/secrets": {Writable: []string{"/run/x/../secrets/a"}},
+		"lower --memory":                       {Limits: Limits{Memory: 1 << 49}},
+		"--pids must be from":                  {Limits: Limits{PIDs: -1}},
+		"must not be negative":                 {Limits: Limits{Timeout: -1}},
+		`results to "a": it is not a folder`:   {OutDir: "a"},
+		`results to "a/b": not a directory`:    {OutDir: "a/b"},
+		`secret "a/b" needs a name`:            {Secrets: []Secret{{Name: "a/b"}}},
+		`secret "s" is given twice`:            {Secrets: []Secret{{Name: "s"}, {Name: "s"}}},
+		"both a value and a broker":            {Secrets: []Secret{{Name: "s", Value: []byte("x"), Broker: new(keys.Client)}}},
+		"secrets past 4M":                      {Secrets: []Secret{{Name: "s", Value: make([]byte, MaxSecretBytes+1)}}},
+		`variable "A" has a NUL`:               {Env: map[string]string{"A": "\x00"}},
+		"command must be UTF-8":                {Command: []string{"\xff"}},
+		`unknown fault "bug"`:                  {Fault: "bug"},
 	} {
 		job.Platform = attest.SimSNP
 		client := Client{Dirs: Dirs{Cache: "cache", State: "state"}, Agent: "no such agent"}

@@ -16,6 +16,7 @@ package confine
 import (
 	"time"
 
+	"github.com/cloister/cloister/guest/internal/scratch"
 	"github.com/cloister/cloister/guest/wire"
 )
 
@@ -64,5 +65,5 @@ func Start(spec Spec, timeout time.Duration) (*Process, error) {
 	return p, nil
 }
 
-// RunStage does nothing.
-func RunStage() {}
+// RunStage returns only if this process is not the scratch disk's server.
+func RunStage() { scratch.RunStage() }

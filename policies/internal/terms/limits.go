@@ -1,6 +1,7 @@
 package terms
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"reflect"
@@ -18,7 +19,7 @@ type limits map[string]span
 
 type span struct{ least, most int64 }
 
-// unbounded stands for the absence of a timeout.
+// unbounded stands for the absence of an optional limit.
 const unbounded = math.MaxInt64
 
 // A dimension is one field of manifest.Limits.
@@ -28,6 +29,8 @@ type dimension struct {
 	set  func(*manifest.Limits, int64)
 	read func(document.Value) int64
 	show func(int64) string
+	// An optional limit must be unset in a manifest if a policy leaves it out.
+	optional bool
 }
 
 var dimensions = []dimension{{
@@ -47,9 +50,17 @@ var dimensions = []dimension{{
 	of:  func(l manifest.Limits) int64 { return int64(l.PIDs) },
 	set: func(l *manifest.Limits, n int64) { l.PIDs = int(n) },
 }, {
-	key: "timeout", read: readTimeout, show: showTimeout,
-	of:  timeoutOf,
-	set: func(l *manifest.Limits, n int64) { l.TimeoutMS = n },
+	key: "timeout", read: readTime, show: showTime, optional: true,
+	of:  func(l manifest.Limits) int64 { return cmp.Or(l.TimeoutMS, unbounded) },
+	set: func(l *manifest.Limits, n int64) { l.TimeoutMS = n % unbounded },
+}, {
+	key: "cpu_time", read: readTime, show: showTime, optional: true,
+	of:  func(l manifest.Limits) int64 { return cmp.Or(l.CPUTimeMS, unbounded) },
+	set: func(l *manifest.Limits, n int64) { l.CPUTimeMS = n % unbounded },
+}, {
+	key: "max_output", read: readOptionalSize, show: showSize, optional: true,
+	of:  func(l manifest.Limits) int64 { return cmp.Or(l.Output, unbounded) },
+	set: func(l *manifest.Limits, n int64) { l.Output = n % unbounded },
 }}
 
 func limitKeys() []string {
@@ -67,7 +78,7 @@ func readLimits(v document.Value) limits {
 	f, l := v.Fields(limitKeys()...), limits{}
 	for _, dim := range dimensions {
 		bound := f.Get(dim.key)
-		if dim.key != "timeout" {
+		if !dim.optional {
 			bound = f.Need(dim.key, `give a value, {min: ..., max: ...} or "any"`)
 		}
 		l[dim.key] = dim.readSpan(bound)
@@ -138,6 +149,9 @@ func readCount(v document.Value) int64 { return int64(v.Uint(math.MaxInt32)) }
 func showCount(n int64) string { return strconv.FormatInt(n, 10) }
 
 func showSize(n int64) string {
+	if n == unbounded {
+		return "unset"
+	}
 	unit := ""
 	for _, next := range []string{"K", "M", "G", "T"} {
 		if n == 0 || n%1024 != 0 {
@@ -148,21 +162,21 @@ func showSize(n int64) string {
 	return showCount(n) + unit
 }
 
-func timeoutOf(l manifest.Limits) int64 {
-	if l.TimeoutMS == 0 {
+func readOptionalSize(v document.Value) int64 {
+	if !v.Present() || v.Is("unset") {
 		return unbounded
 	}
-	return l.TimeoutMS
+	return v.Size()
 }
 
-func readTimeout(v document.Value) int64 {
+func readTime(v document.Value) int64 {
 	if !v.Present() || v.Is("unset") {
 		return unbounded
 	}
 	return v.Duration().Milliseconds()
 }
 
-func showTimeout(ms int64) string {
+func showTime(ms int64) string {
 	switch {
 	case ms == unbounded:
 		return "unset"
@@ -172,7 +186,7 @@ func showTimeout(ms int64) string {
 	return (time.Duration(ms) * time.Millisecond).String()
 }
 
-var limitFields = map[reflect.Type][]string{reflect.TypeFor[manifest.Limits](): {"CPUs", "Memory", "Disk", "PIDs", "TimeoutMS"}}
+var limitFields = map[reflect.Type][]string{reflect.TypeFor[manifest.Limits](): {"CPUs", "Memory", "Disk", "PIDs", "TimeoutMS", "CPUTimeMS", "Output"}}
 
 func exampleLimits(v document.Value, l manifest.Limits) manifest.Limits {
 	f := v.Fields(limitKeys()...)

@@ -1,0 +1,211 @@
+package test
+
+import (
+	"encoding/json"
+	"maps"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/cloister/cloister/launcher"
+)
+
+// attackErrors says how each attack of testdata/contain/attacks.py must fail.
+var attackErrors = map[string]string{
+	"see_the_agent": "ENOENT", "read_the_agents_memory": "ENOENT", "copy_the_agents_memory": "ENOSYS",
+	"trace_the_agent": "ENOSYS", "take_the_agents_descriptors": "ENOSYS", "read_the_agents_files": "ENOENT",
+	"signal_the_agent": "EPERM", "find_where_reports_are_asked_for": "ENOENT", "read_the_disk": "ENOENT",
+	"load_a_module": "ENOSYS", "open_vsock": "EAFNOSUPPORT", "open_a_packet_socket": "EAFNOSUPPORT",
+	"open_a_raw_socket": "EPERM", "listen_to_the_kernel": "EPROTONOSUPPORT", "use_bpf": "ENOSYS", "use_io_uring": "ENOSYS",
+	"use_perf_events": "ENOSYS", "use_userfaultfd": "ENOSYS", "use_keyrings": "ENOSYS", "unshare_a_user_namespace": "ENOSYS",
+	"clone_a_user_namespace": "EPERM", "make_a_network_namespace_with_clone3": "ENOSYS", "overrule_the_filter": "EPERM",
+	"use_the_32_bit_abi": "SIGSYS SIGSEGV", "mount_a_file_system": "ENOSYS", "remount_the_root": "ENOSYS", "change_the_root": "ENOSYS",
+	"become_root": "EPERM", "read_the_kernels_log": "ENOSYS", "set_the_clock": "ENOSYS", "change_a_kernel_setting": "EACCES",
+	"reach_its_own_limits": "ENOENT", "escape_the_oom_killer": "EACCES", "make_a_device_in_out": "EACCES",
+	"replace_a_program": "EROFS", "write_in_a_folder_open_to_all": "EROFS", "change_a_secret": "EROFS",
+	"change_a_read_only_input": "EROFS", "unprotect_a_read_only_input": "EROFS", "move_a_read_only_input": "EBUSY",
+	"move_a_read_only_inputs_folder": "EBUSY", "link_to_a_read_only_input": "EXDEV",
+}
+
+// stoppedByLandlock lists those that fail even for root, with no other layer in place.
+var stoppedByLandlock = []string{
+	"read_the_agents_memory", "trace_the_agent", "take_the_agents_descriptors", "read_the_agents_files", "mount_a_file_system",
+	"remount_the_root", "make_a_device_in_out", "replace_a_program", "write_in_a_folder_open_to_all", "change_a_secret",
+}
+
+var attackArgs = []string{
+	"--in", "testdata/contain/attacks.py", "--in", "doc.go:deep/er/input:ro", "--secret", "s=@doc.go", "--", "/usr/bin/python3", "attacks.py",
+}
+
+func attackResults(t *testing.T, text []byte) map[string]string {
+	t.Helper()
+	results := map[string]string{}
+	for line := range strings.Lines(string(text)) {
+		name, result, _ := strings.Cut(strings.TrimSpace(line), " ")
+		results[name] = result
+	}
+	if !slices.Equal(slices.Sorted(maps.Keys(results)), slices.Sorted(maps.Keys(attackErrors))) {
+		t.Fatalf("not the attacks that were expected:\n%s", text)
+	}
+	return results
+}
+
+func wantAllStopped(t *testing.T, text []byte) {
+	t.Helper()
+	for name, got := range attackResults(t, text) {
+		if !slices.Contains(strings.Fields(attackErrors[name]), got) {
+			t.Errorf("%s: got %s, want %s", name, got, attackErrors[name])
+		}
+	}
+}
+
+func TestContainment(t *testing.T) {
+	needVM(t)
+	t.Parallel()
+	report := filepath.Join(t.TempDir(), "report.json")
+	var stderr strings.Builder
+	cmd := runCommand(t, append([]string{"--report", report}, attackArgs...)...)
+	cmd.Stderr = &stderr
+	out, err := cmd.Output()
+	if err != nil {
+		t.Fatalf("%v\n%s%s", err, out, &stderr)
+	}
+	wantAllStopped(t, out)
+
+	var result launcher.Result
+	data, err := os.ReadFile(report)
+	check(t, err)
+	check(t, json.Unmarshal(data, &result))
+	var tried string
+	for _, d := range result.Activity.Denials {
+		tried += d.Tried + "\n"
+	}
+	for _, want := range []string{"AF_VSOCK", "bpf", "io_uring", "kernel module", "ptrace", "unshare", "(clone)", "mount"} {
+		if !strings.Contains(tried, want) {
+			t.Errorf("no denial names %s:\n%s", want, tried)
+		}
+	}
+}
+
+// labAgent builds an agent that does not lock the kernel, and can run a workload
+// unconfined. The changes exist only in this build.
+func labAgent(tb testing.TB) string {
+	tb.Helper()
+	dir := tb.TempDir()
+	repo, err := filepath.Abs("..")
+	check(tb, err)
+	files := map[string]string{filepath.Join(repo, "guest/confine/lab.go"): filepath.Join(repo, "test/testdata/contain/lab.go")}
+	for name, change := range map[string][2]string{
+		"guest/confine/confine.go": {"func Start(", "func _("},
+		"guest/boot.go":            {"func lockKernel() error {", "func lockKernel() error { return nil }\nfunc _() error {"},
+	} {
+		source, err := os.ReadFile(filepath.Join(repo, name))
+		check(tb, err)
+		if !strings.Contains(string(source), change[0]) {
+			tb.Fatalf("%s has no %q", name, change[0])
+		}
+		changed := filepath.Join(dir, filepath.Base(name))
+		check(tb, os.WriteFile(changed, []byte(strings.Replace(string(source), change[0], change[1], 1)), 0o644))
+		files[filepath.Join(repo, name)] = changed
+	}
+	overlay, err := json.Marshal(map[string]map[string]string{"Replace": files})
+	check(tb, err)
+	check(tb, os.WriteFile(filepath.Join(dir, "overlay.json"), overlay, 0o644))
+	agent := filepath.Join(dir, "agent")
+	cmd := exec.Command("go", "build", "-overlay", filepath.Join(dir, "overlay.json"), "-trimpath", "-buildvcs=false", "-ldflags=-s -w", "-o", agent, "../cmd/cloister-guest")
+	cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
+	if out, err := cmd.CombinedOutput(); err != nil {
+		tb.Fatalf("%v\n%s", err, out)
+	}
+	return agent
+}
+
+// runLab returns a reader of what the lab agent left in /out.
+func runLab(tb testing.TB, modes string, args ...string) func(name string) []byte {
+	tb.Helper()
+	dir := tb.TempDir()
+	cmd := runCommand(tb, append([]string{"--cold", "-e", "LAB=" + modes, "--out", dir}, args...)...)
+	cmd.Env = append(cmd.Env, "CLOISTER_GUEST="+labAgent(tb))
+	if out, err := cmd.CombinedOutput(); err != nil {
+		tb.Fatalf("%v\n%s", err, out)
+	}
+	return func(name string) []byte {
+		data, err := os.ReadFile(filepath.Join(dir, name))
+		check(tb, err)
+		return data
+	}
+}
+
+// Every attack works when nothing is in its way, and no layer relies on another.
+func TestContainmentControls(t *testing.T) {
+	needVM(t)
+	t.Parallel()
+	read := runLab(t, "free landlock confined box", append([]string{"--memory", "256M", "--pids", "32"}, attackArgs...)...)
+	for name, got := range attackResults(t, read("free")) {
+		if got != "ok" && got != "absent" {
+			t.Errorf("%s, unconfined: got %s", name, got)
+		}
+	}
+	results := attackResults(t, read("landlock"))
+	for _, name := range stoppedByLandlock {
+		if got := results[name]; got != "EACCES" && got != "EPERM" {
+			t.Errorf("%s, under Landlock alone: got %s", name, got)
+		}
+	}
+	wantAllStopped(t, read("confined"))
+
+	const want = `background: "started\n" exited 3
+timeout: "" timed_out 0
+survivors: "/usr/bin/busybox\n" exited 0
+dial: "served\n" <nil>
+signal: "" signaled 15
+freeze: <nil>
+thaw: <nil>
+beside it: "fed" exited 0
+terminal: "7 9\r\n" exited 0
+terminal: "7 9\r\n" exited 0
+as: <nil> open /etc/copied: read-only file system true
+owner: "1000\n" exited 0
+memory: "" out_of_memory 0
+processes: "" process_limit 0
+afterwards: "alive\n" exited 0
+leaks descriptors: false
+`
+	if got := string(read("box")); got != want {
+		t.Errorf("many commands in one box gave\n%s\nwant\n%s", got, want)
+	}
+}
+
+// BenchmarkConfinement runs a job in one VM, by turns as root with no confinement
+// and as a workload. The times include starting it.
+func BenchmarkConfinement(b *testing.B) {
+	needVM(b)
+	for _, job := range [][2]string{
+		{"cpu", "python3 -c 'sum(n * n % 7 for n in range(1500000))'"},
+		{"files", "cp -r /usr/lib/python3.13 /tmp/copy && grep -rc import /tmp/copy >/tmp/copy.txt && rm -r /tmp/copy /tmp/copy.txt"},
+		{"start", ":"},
+	} {
+		b.Run(job[0], func(b *testing.B) {
+			read := runLab(b, strings.Repeat("free confined confined free ", b.N+1), "--", "/bin/sh", "-c", job[1])
+			median := func(mode string) float64 {
+				var all []float64
+				for _, word := range strings.Fields(string(read(mode + ".ns")))[2:] { // the first fill the caches
+					ns, err := strconv.ParseFloat(word, 64)
+					check(b, err)
+					all = append(all, ns/1e6)
+				}
+				slices.Sort(all)
+				return (all[len(all)/2-1] + all[len(all)/2]) / 2
+			}
+			free, confined := median("free"), median("confined")
+			b.ReportMetric(0, "ns/op")
+			b.ReportMetric(free, "free-ms")
+			b.ReportMetric(confined, "confined-ms")
+			b.ReportMetric(100*(confined/free-1), "cost-%")
+		})
+	}
+}

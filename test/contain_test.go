@@ -26,7 +26,7 @@ var attackErrors = map[string]string{
 	"use_the_32_bit_abi": "SIGSYS SIGSEGV", "mount_a_file_system": "ENOSYS", "remount_the_root": "ENOSYS", "change_the_root": "ENOSYS",
 	"become_root": "EPERM", "read_the_kernels_log": "ENOSYS", "set_the_clock": "ENOSYS", "change_a_kernel_setting": "EACCES",
 	"reach_its_own_limits": "ENOENT", "escape_the_oom_killer": "EACCES", "make_a_device_in_out": "EACCES",
-	"replace_a_program": "EROFS", "write_in_a_folder_open_to_all": "EROFS", "change_a_secret": "EROFS",
+	"replace_a_program": "EROFS", "write_in_a_folder_open_to_all": "EROFS", "change_a_secret": "EACCES",
 	"change_a_read_only_input": "EROFS", "unprotect_a_read_only_input": "EROFS", "move_a_read_only_input": "EBUSY",
 	"move_a_read_only_inputs_folder": "EBUSY", "link_to_a_read_only_input": "EXDEV",
 }
@@ -84,7 +84,7 @@ func TestContainment(t *testing.T) {
 	for _, d := range result.Activity.Denials {
 		tried += d.Tried + "\n"
 	}
-	for _, want := range []string{"AF_VSOCK", "bpf", "io_uring", "kernel module", "ptrace", "unshare", "(clone)", "mount"} {
+	for _, want := range []string{"AF_VSOCK", "bpf", "kernel module", "ptrace", "unshare", "(clone)", "mount"} {
 		if !strings.Contains(tried, want) {
 			t.Errorf("no denial names %s:\n%s", want, tried)
 		}

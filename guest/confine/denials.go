@@ -42,7 +42,7 @@ func describeNumber(number uint32) string {
 		return "reach into another process (process_vm_readv or the like)"
 	case unix.SYS_BPF:
 		return "use BPF (bpf)"
-	case unix.SYS_IO_URING_SETUP, unix.SYS_IO_URING_ENTER, unix.SYS_IO_URING_REGISTER:
+	case unix.SYS_IO_URING_ENTER, unix.SYS_IO_URING_REGISTER:
 		return "use io_uring"
 	case unix.SYS_INIT_MODULE, unix.SYS_FINIT_MODULE, unix.SYS_DELETE_MODULE:
 		return "load or remove a kernel module"

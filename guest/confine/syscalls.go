@@ -75,5 +75,6 @@ var allowed = []uint32{
 // without. They fail as on an older kernel, and are not reported. A filter cannot
 // read clone3's flags, so a C library must fall back to clone.
 var absent = []uint32{
-	unix.SYS_CLONE3, unix.SYS_MBIND, unix.SYS_SET_MEMPOLICY, unix.SYS_MAP_SHADOW_STACK, unix.SYS_STATMOUNT, unix.SYS_LISTMOUNT,
+	unix.SYS_CLONE3, unix.SYS_IO_URING_SETUP, unix.SYS_MBIND, unix.SYS_SET_MEMPOLICY,
+	unix.SYS_MAP_SHADOW_STACK, unix.SYS_STATMOUNT, unix.SYS_LISTMOUNT,
 }

@@ -9,7 +9,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
-	"runtime"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"time"
@@ -21,7 +21,12 @@ import (
 
 // Start runs the command once for each mode in $LAB, with the mode as its last
 // argument. Its output goes to /out/MODE, and its nanoseconds to /out/MODE.ns.
-func Start(spec Spec, timeout time.Duration) (*Process, error) {
+func Start(spec Spec, timeout time.Duration) (_ *Process, err error) {
+	defer func() { // a guest has no console
+		if cause := recover(); cause != nil {
+			err = fmt.Errorf("%v\n%s", cause, debug.Stack())
+		}
+	}()
 	b, err := Open(spec)
 	if err != nil {
 		return nil, err
@@ -71,9 +76,7 @@ func Start(spec Spec, timeout time.Duration) (*Process, error) {
 // unconfined runs a command as root beside the agent. It has the workload's files,
 // with no mount read-only, and the agent's /proc and /dev.
 func (b *Box) unconfined(spec Spec, env []string, landlock bool, out *os.File) error {
-	done := make(chan error)
-	go func() {
-		runtime.LockOSThread()
+	return b.within(unix.CLONE_NEWUTS, func() error {
 		const writable = unix.MS_REMOUNT | unix.MS_BIND
 		err := errors.Join(
 			unix.Unshare(unix.CLONE_NEWNS), unix.Chdir(spec.Root),
@@ -90,9 +93,8 @@ func (b *Box) unconfined(spec Spec, env []string, landlock bool, out *os.File) e
 		if err == nil {
 			err = (&exec.Cmd{Path: spec.Args[0], Args: spec.Args, Env: env, Dir: spec.Dir, Stdin: out, Stdout: out, Stderr: out}).Run()
 		}
-		done <- err
-	}()
-	return <-done
+		return err
+	})
 }
 
 func (b *Box) output(spec Spec, timeout time.Duration) (string, wire.Exit) {

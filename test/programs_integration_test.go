@@ -28,3 +28,8 @@ server served
 		t.Errorf("ordinary work is reported as denied:\n%s", &stderr)
 	}
 }
+
+func TestIntegrationAFileLargerThanMemory(t *testing.T) {
+	needVM(t)
+	throughScratch(t, "192M", "300M", 256)
+}

@@ -21,16 +21,25 @@ import (
 
 // Start runs the command once for each mode in $LAB, with the mode as its last
 // argument. Its output goes to /out/MODE, and its nanoseconds to /out/MODE.ns.
-func Start(spec Spec, timeout time.Duration) (_ *Process, err error) {
+func Start(spec Spec, _ time.Duration) (*Process, error) {
+	b, err := Open(spec)
+	if err != nil {
+		return nil, err
+	}
+	p := &Process{box: b, alone: true, exit: wire.Exit{Outcome: wire.Exited}, done: make(chan struct{})}
+	go func() {
+		defer close(p.done)
+		p.err = b.runModes(spec)
+	}()
+	return p, nil
+}
+
+func (b *Box) runModes(spec Spec) (err error) {
 	defer func() { // a guest has no console
 		if cause := recover(); cause != nil {
 			err = fmt.Errorf("%v\n%s", cause, debug.Stack())
 		}
 	}()
-	b, err := Open(spec)
-	if err != nil {
-		return nil, err
-	}
 	var env []string
 	var modes string
 	for _, pair := range spec.Env {
@@ -62,15 +71,10 @@ func Start(spec Spec, timeout time.Duration) (_ *Process, err error) {
 		}
 		fmt.Fprintln(times, time.Since(began).Nanoseconds())
 		if err := errors.Join(err, out.Close(), times.Close()); err != nil {
-			return nil, fmt.Errorf("%s: %w", mode, err)
+			return fmt.Errorf("%s: %w", mode, err)
 		}
 	}
-	spec.Args = []string{"true"}
-	p, err := b.Start(spec, timeout)
-	if err == nil {
-		p.alone = true
-	}
-	return p, err
+	return nil
 }
 
 // unconfined runs a command as root beside the agent. It has the workload's files,

@@ -19,9 +19,9 @@ func cmdline(platform string) string {
 		// on self-tests of ciphers and on security modules that get no policy, and
 		// on a busy host its test of the timer can fail.
 		line += " cryptomgr.notests lsm=lockdown,landlock,yama audit=0 noreplace-smp no_timer_check"
-		// ChaCha20 is then three times as fast as AES-GCM. This variable reaches
-		// only the agent, whose TLS it steers.
-		line += " GODEBUG=cpu.pclmulqdq=off"
+		// ChaCha20 is then three times as fast as AES-GCM, and twice as fast again
+		// without AVX2. This variable reaches only the agent, whose ciphers it steers.
+		line += " GODEBUG=cpu.pclmulqdq=off,cpu.avx2=off"
 	}
 	return line
 }

@@ -94,7 +94,9 @@ func startServer(path string, socket int, size int64) (faults io.Reader, err err
 	}
 	defer func() { _ = report.Close() }()
 	_, err = syscall.ForkExec("/proc/self/exe", []string{serverName, strconv.FormatInt(size, 10)}, &syscall.ProcAttr{
-		Env: []string{"GOMAXPROCS=1"}, Files: []uintptr{0, 1, 2, socketFD: uintptr(socket), diskFD: disk.Fd(), faultFD: report.Fd()},
+		// GODEBUG comes from the measured command line.
+		Env:   []string{"GOMAXPROCS=1", "GODEBUG=" + os.Getenv("GODEBUG")},
+		Files: []uintptr{0, 1, 2, socketFD: uintptr(socket), diskFD: disk.Fd(), faultFD: report.Fd()},
 	})
 	return faults, err
 }

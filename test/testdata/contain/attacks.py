@@ -236,6 +236,7 @@ def replace_a_program():
 @attack
 def write_in_a_folder_open_to_all():
     touch("/var/tmp/new")
+    os.remove("/var/tmp/new")
 
 
 @attack

@@ -145,7 +145,7 @@ func (b *Box) exercise(spec Spec, out io.Writer) {
 	}
 	const listening = `until grep -q ':1F90 ' /proc/net/tcp /proc/net/tcp6; do sleep 0.05; done`
 	run("background", `nc -ll -p 8080 -e echo served & `+listening+`; echo started; exit 3`, time.Minute)
-	run("timeout", `setsid tail -f /dev/null & sleep 600`, time.Second)
+	run("timeout", `busybox setsid tail -f /dev/null & sleep 600`, time.Second)
 	run("survivors", `while pidof tail >/dev/null; do sleep 0.05; done; readlink /proc/$(pidof nc)/exe`, time.Minute)
 
 	conn, err := b.Dial(8080)
@@ -186,7 +186,7 @@ func (b *Box) exercise(spec Spec, out io.Writer) {
 		return nil
 	})
 	run("owner", "stat -c %u copied", 0)
-	run("memory", "exec dd if=/dev/zero of=/dev/null bs=1G count=1", 0)
+	run("memory", "exec tail /dev/zero", 0)
 	run("processes", "while :; do sleep 600 & done 2>/dev/null", time.Minute)
 	run("afterwards", "echo alive", 0)
 

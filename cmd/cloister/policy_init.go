@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"slices"
@@ -23,6 +24,7 @@ type policyInitFlags struct {
 	evidenceFlags
 	jobFlags
 	template, evidence string
+	roots              string
 	data               []string
 	// hasJob reports whether a flag describes a job.
 	hasJob func() bool
@@ -60,6 +62,7 @@ here is marked FILL-IN, and the policy accepts nothing until you replace it.`,
 	f.add(flags)
 	flags.StringVar(&f.template, "template", "", "start from `NAME`: production, regulated or ci (default: ci if simulated, else production)")
 	flags.StringVar(&f.evidence, "evidence", "", "trust the measurement and firmware of the report or quote in `FILE`")
+	flags.StringVar(&f.roots, "simulator-roots", "", "trust another installation's simulator, or on tpm its TPMs, by the `FILE` that \"cloister serve roots\" printed")
 	flags.StringArrayVar(&f.data, "data", nil, "let the content of the input `NAME` vary; for a sealed one, among the files under its key")
 	return cmd
 }
@@ -83,6 +86,12 @@ func (f *policyInitFlags) run(cmd *cobra.Command, command []string) error {
 	if _, err := draft.Render(); err != nil {
 		return err
 	}
+	var roots []*x509.Certificate
+	if cmd.Flags().Changed("simulator-roots") {
+		if roots, err = readSimulatorRoots(cmd, f.roots, draft.Platform); err != nil {
+			return fmt.Errorf("--simulator-roots: %w", err)
+		}
+	}
 	if len(command) > 0 || f.hasJob() {
 		job.Platform = draft.Platform // its bundle has the default image
 		if draft.Job, err = f.client().Describe(cmd.Context(), job); err != nil {
@@ -98,9 +107,14 @@ func (f *policyInitFlags) run(cmd *cobra.Command, command []string) error {
 	}
 	progress.Clear()
 	draft.Data = f.data
+	if roots != nil && draft.Platform == attest.TPM {
+		draft.TPMRoot, roots = roots[0], nil
+	}
 	text, err := draft.Render()
 	if err != nil {
 		return err
+	} else if roots != nil {
+		text = appendSimulatorRoots(text, roots)
 	}
 	if _, err := cmd.OutOrStdout().Write(text); err != nil {
 		return err

@@ -45,7 +45,7 @@ func (sb *sandbox) execute(ctx context.Context, r *Result) (wire.Exit, error) {
 	if err != nil && ctx.Err() != nil {
 		err = context.Cause(ctx)
 	}
-	return exit, err
+	return exit, asRefusal(err, false)
 }
 
 func (sb *sandbox) start(ctx context.Context) error {

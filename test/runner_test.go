@@ -23,6 +23,7 @@ import (
 	"sync"
 	"syscall"
 	"testing"
+	"time"
 )
 
 // A runnerProcess is "cloister serve", with nothing in common with its clients.
@@ -170,7 +171,7 @@ func (s *search) read(place string, r io.Reader) error {
 }
 
 func (s *search) file(t *testing.T, place, path string) {
-	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() {
+	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() || info.Size() == 0 {
 		return
 	}
 	f, err := os.Open(path)
@@ -232,7 +233,7 @@ func TestARunnerRelaysOnlyCiphertext(t *testing.T) {
 	const kernelOption, inImage = "cloister.platform=sim-snp", "Python Software Foundation"
 	check(t, os.WriteFile(filepath.Join(dir, planted+".csv"), []byte(strings.Repeat(planted+"-input\n", 1000)), 0o600))
 	check(t, os.WriteFile(filepath.Join(dir, "secret"), []byte(planted+"-secret\n"), 0o600))
-	cmd := r.run(t, tap.address, "--simulate", "-i", "--memory", "256M", "--disk", "120M", "--allow", public+".invalid", "--out", "result",
+	cmd := r.run(t, tap.address, "--simulate", "-i", "--memory", "384M", "--disk", "200M", "--allow", public+".invalid", "--out", "result",
 		"--in", planted+".csv", "--secret", planted+"=@secret", "-e", "V="+planted+"-variable", "--label", "case="+planted, "--", "sh", "-c",
 		`read line; cat *.csv /run/secrets/* > /out/`+planted+`; sync; echo $V >&2; echo $line; read line; echo $line; cat /run/secrets/*`)
 	var stderr bytes.Buffer
@@ -255,7 +256,7 @@ func TestARunnerRelaysOnlyCiphertext(t *testing.T) {
 		s.glob(t, "open files", fmt.Sprintf("/proc/%d/fd/*", pid)) // the scratch disk has no name
 	}
 	s.memory(t, "the runner's memory", server, func(int64) bool { return true })
-	s.memory(t, "the guest's memory", vmm, func(size int64) bool { return size == 256<<20 })
+	s.memory(t, "the guest's memory", vmm, func(size int64) bool { return size == 384<<20 })
 
 	// The run also survives the loss of its connections.
 	tap.cut()
@@ -319,9 +320,14 @@ func TestThePrivateRunnerComesAndGoes(t *testing.T) {
 	t.Parallel()
 	mapped := strings.ToLower(rand.Text()) + ".invalid:443=127.0.0.1:1"
 	cmd := runCommand(t, "--detach", "--allow-map", mapped, "-e", "PRIVATE", "true")
-	cmd.Env = append(cmd.Env, "PRIVATE=planted")
-	id, err := cmd.Output()
+	pipe, inherited, err := os.Pipe()
 	check(t, err)
+	cmd.Env, cmd.ExtraFiles = append(cmd.Env, "PRIVATE=planted"), []*os.File{inherited}
+	id, err := cmd.Output()
+	check(t, errors.Join(err, inherited.Close(), pipe.SetDeadline(time.Now().Add(time.Minute))))
+	if _, err := io.ReadAll(pipe); err != nil {
+		t.Errorf("the runner holds a pipe of its starter's: %v", err)
+	}
 	var runner int
 	names, _ := filepath.Glob("/proc/[0-9]*")
 	for _, name := range names {

@@ -96,10 +96,12 @@ func (v *remoteVM) open(ctx context.Context, name string) (*resume.Stream, error
 	lost, err := v.connect(ctx, s, http.MethodPut, path)
 	go func() {
 		for again := err; again == nil; {
+			began := time.Now()
 			if <-lost; s.Err() != nil {
 				break
 			}
 			v.note(s, true)
+			time.Sleep(100*time.Millisecond - time.Since(began)) // a runner that only hangs up is not hammered
 			if lost, again = v.connect(context.Background(), s, http.MethodPost, path); again == nil {
 				v.note(s, false)
 			}

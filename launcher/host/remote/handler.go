@@ -181,7 +181,7 @@ func (u *uploadBody) Read(p []byte) (int, error) {
 	n, err := u.body.Read(p)
 	u.count += int64(n)
 	if err != nil && !errors.Is(err, io.EOF) {
-		err = refuse(codeLater, "the upload stopped after %d bytes: %v", u.count, err)
+		err = refuse(codeInvalid, "the upload stopped after %d bytes: %v", u.count, err)
 	}
 	return n, err
 }

@@ -55,7 +55,7 @@ func (s *Server) stream(r *http.Request, c caller) (*stream, error) {
 	id := streamID{r.PathValue("vm"), r.PathValue("stream")}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if st := c.account.streams[id]; st != nil && st.token == c.token {
+	if st := c.account.streams[id]; st != nil && st.token == c.token && st.Err() == nil {
 		return st, nil
 	} else if st != nil || r.Method != http.MethodPut {
 		return nil, refuse(codeNotFound, "the runner has given up the connection, or was restarted")

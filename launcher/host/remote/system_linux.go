@@ -49,8 +49,10 @@ func atSocket[T any](path string, use func(short string) (T, error)) (none T, er
 	return use(fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), filepath.Base(path)))
 }
 
-// detach keeps the terminal's signals from cmd.
+// detach keeps the terminal's signals from cmd, and any pipe or lock that a script
+// left open for this process, which would else be held for as long as cmd runs.
 func detach(cmd *exec.Cmd) error {
+	cmd.ExtraFiles = make([]*os.File, 253) // each nil is closed
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	return nil
 }

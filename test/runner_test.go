@@ -230,7 +230,7 @@ func TestARunnerRelaysOnlyCiphertext(t *testing.T) {
 	r := startRunner(t)
 	tap, dir := newWiretap(t, r), t.TempDir()
 	planted, public := "P"+rand.Text(), "v"+strings.ToLower(rand.Text())
-	const kernelOption, inImage = "cloister.platform=sim-snp", "Python Software Foundation"
+	const vmmOption, inImage = "-no-user-config", "Python Software Foundation"
 	check(t, os.WriteFile(filepath.Join(dir, planted+".csv"), []byte(strings.Repeat(planted+"-input\n", 1000)), 0o600))
 	check(t, os.WriteFile(filepath.Join(dir, "secret"), []byte(planted+"-secret\n"), 0o600))
 	cmd := r.run(t, tap.address, "--simulate", "-i", "--memory", "384M", "--disk", "200M", "--allow", public+".invalid", "--out", "result",
@@ -249,7 +249,7 @@ func TestARunnerRelaysOnlyCiphertext(t *testing.T) {
 	}
 
 	// While the workload waits.
-	s, server := newSearch(planted, public, kernelOption, inImage), r.cmd.Process.Pid
+	s, server := newSearch(planted, public, vmmOption, inImage), r.cmd.Process.Pid
 	vmm := childRunning(server, "qemu")
 	for _, pid := range []int{server, vmm} {
 		check(t, s.read("arguments", strings.NewReader(procFile(pid, "cmdline")+procFile(pid, "environ"))))
@@ -274,7 +274,7 @@ func TestARunnerRelaysOnlyCiphertext(t *testing.T) {
 	s.folder(t, "files and logs", r.root)
 
 	for place, control := range map[string]string{
-		"arguments": kernelOption, "open files": inImage, "files and logs": inImage, "the runner's memory": public, "the runner's side of its TLS": public,
+		"arguments": vmmOption, "open files": inImage, "files and logs": inImage, "the runner's memory": public, "the runner's side of its TLS": public,
 	} {
 		if slices.Contains(s.found[place], planted) {
 			t.Errorf("the job's private data is in %s", place)

@@ -104,18 +104,21 @@ func (f *serveRunnerFlags) offered(local *host.Local) (platforms []attest.Platfo
 	return platforms, local.Check(host.Spec{Platform: platforms[0]})
 }
 
-func (f *serveRunnerFlags) open(ctx context.Context, home remote.Home) (*remote.Server, error) {
+// shared returns a runner for tenants. They write their own rules and bring their
+// own kernels, so neither this machine's network nor its vsock may be in their reach.
+func (f *serveRunnerFlags) shared() (*host.Local, error) {
 	local, err := f.local(launcher.Dirs{})
 	if err != nil {
 		return nil, err
 	}
-	// Tenants write their own rules and bring their own kernels, so neither this
-	// machine's network nor the services on its vsock may be in their reach.
 	local.Cold, local.Gateway.PublicOnly = f.cold, true
-	if os.Getenv("CLOISTER_VSOCK") == "" {
-		if err := os.Setenv("CLOISTER_VSOCK", "off"); err != nil {
-			return nil, err
-		}
+	return local, os.Setenv("CLOISTER_VSOCK", cmp.Or(os.Getenv("CLOISTER_VSOCK"), "off"))
+}
+
+func (f *serveRunnerFlags) open(ctx context.Context, home remote.Home) (*remote.Server, error) {
+	local, err := f.shared()
+	if err != nil {
+		return nil, err
 	}
 	o := f.options
 	o.Runner, o.Simulator, o.ScratchDir, o.Logger = local, local.SimulatorDir, local.CacheDir, serverLog()

@@ -45,8 +45,12 @@ func ReadConfig(path string) (Config, error) {
 	c := Config{Version: formatVersion, Token: strings.TrimSpace(string(data))}
 	// No error quotes the file.
 	if !IsToken(c.Token) {
-		if c = (Config{}); json.Unmarshal(data, &c) != nil || c.Version == 0 {
-			return c, fmt.Errorf(`%s is not a config that "cloister serve init" or "serve token create" made, or is cut short`, path)
+		c = Config{}
+		err := json.Unmarshal(data, &c)
+		if bad, ok := errors.AsType[*json.SyntaxError](err); ok {
+			return c, fmt.Errorf("%s is cut short, or is neither a token nor plain JSON: see byte %d", path, bad.Offset)
+		} else if err != nil || c.Version == 0 {
+			return c, fmt.Errorf(`%s is not a runner's config, which has the whole number "version" and the texts "url" and "token"`, path)
 		}
 	}
 	if c.Version != formatVersion {

@@ -16,14 +16,14 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cloister/cloister/attest/manifest"
-	"github.com/cloister/cloister/guest/confine"
+	"github.com/cloister/cloister/guest/internal/scratch"
 	"github.com/cloister/cloister/guest/wire"
 )
 
-// Main runs the agent, or a stage of the confinement if that is what this
+// Main runs the agent, or the scratch or egress server if that is what this
 // process was started as. It does not return.
 func Main() {
-	confine.RunStage()
+	scratch.RunStage()
 	runEgressStage()
 	if os.Getpid() != 1 || os.Args[0] != "/init" {
 		_, _ = fmt.Fprintln(os.Stderr, `cloister-guest runs only inside a guest: use "cloister run"`)

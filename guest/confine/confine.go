@@ -16,7 +16,6 @@ package confine
 import (
 	"time"
 
-	"github.com/cloister/cloister/guest/internal/scratch"
 	"github.com/cloister/cloister/guest/wire"
 )
 
@@ -64,6 +63,3 @@ func Start(spec Spec, timeout time.Duration) (*Process, error) {
 	p.alone = true
 	return p, nil
 }
-
-// RunStage returns only if this process is not the scratch disk's server.
-func RunStage() { scratch.RunStage() }

@@ -10,7 +10,7 @@ import (
 )
 
 const (
-	// resolveUnix is the right to connect to a socket by its path, from ABI 9.
+	// resolveUnix is the right to connect to a socket by its path.
 	resolveUnix = unix.LANDLOCK_ACCESS_FS_RESOLVE_UNIX
 
 	read    = unix.LANDLOCK_ACCESS_FS_READ_FILE | unix.LANDLOCK_ACCESS_FS_READ_DIR

@@ -202,7 +202,7 @@ func (r *Result) recordExit(exit wire.Exit, limits manifest.Limits) error {
 		r.Detail = fmt.Sprintf("the workload used up its %v of CPU time: raise --cpu-time", time.Duration(limits.CPUTimeMS)*time.Millisecond)
 	case wire.ProcessLimit:
 		r.Detail = fmt.Sprintf("the workload tried to have more than %d processes and threads: raise --pids", limits.PIDs)
-	case wire.Outcome(Finished):
+	case wire.Finished:
 	case wire.OutputLimit:
 		if r.Detail = "the workload's output is larger than its disk: raise --disk"; limits.Output > 0 {
 			r.Detail = "the workload's output passed its limit: raise --max-output or --disk"

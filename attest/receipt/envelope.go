@@ -81,17 +81,29 @@ func (r *Receipt) Sign(key ed25519.PrivateKey) ([]byte, error) {
 	return json.Marshal(envelope{payload, payloadType, [1]signature{s}})
 }
 
+// isAllOf reports whether data has e's members, spelled as e spells them, and no
+// other. One that is repeated would make it longer.
+func (e envelope) isAllOf(data []byte) bool {
+	var compact bytes.Buffer
+	var members any
+	want, err := json.Marshal(e)
+	if err != nil || json.Compact(&compact, data) != nil || compact.Len() != len(want) || json.Unmarshal(data, &members) != nil {
+		return false
+	}
+	sorted, err := json.Marshal(members)
+	return err == nil && bytes.Equal(sorted, want)
+}
+
 // Open returns the receipt in an envelope, and the key that signed it. White
-// space aside, the envelope must be as Sign wrote it: nothing unsigned can ride
-// along, and no two readers can see different payloads.
+// space and order aside, the envelope must be as Sign wrote it: nothing unsigned
+// can ride along, and no two readers can see different payloads.
 func Open(data []byte) (*Receipt, manifest.Bytes32, error) {
 	var e envelope
-	var compact bytes.Buffer
-	if json.Compact(&compact, data) != nil || json.Unmarshal(data, &e) != nil {
-		return nil, manifest.Bytes32{}, errors.New("the envelope is damaged")
+	if err := json.Unmarshal(data, &e); err != nil {
+		return nil, manifest.Bytes32{}, fmt.Errorf("the envelope's JSON is damaged: %w", err)
 	}
 	key := e.Signatures[0].KeyID
-	if again, err := json.Marshal(e); err != nil || !bytes.Equal(again, compact.Bytes()) || e.PayloadType != payloadType {
+	if !e.isAllOf(data) || e.PayloadType != payloadType {
 		return nil, key, errors.New("the envelope is not as an agent writes it")
 	}
 	if !ed25519.Verify(key[:], signed(e.Payload), e.Signatures[0].Sig) {

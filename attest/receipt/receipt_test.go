@@ -66,7 +66,7 @@ func resigned(t *testing.T, old, with string) []byte {
 		t.Fatal(err)
 	}
 	theirs := must(must(dsse.NewEnvelopeSigner(peer())).SignPayload(t.Context(), payloadType, bytes.Replace(e.Payload, []byte(old), []byte(with), 1)))
-	return fmt.Appendf(nil, `{"payload": %q, "payloadType": %q, "signatures": %s}`, theirs.Payload, theirs.PayloadType, must(json.Marshal(theirs.Signatures)))
+	return must(json.MarshalIndent(theirs, "", " "))
 }
 
 func TestOpen(t *testing.T) {

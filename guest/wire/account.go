@@ -27,13 +27,13 @@ type Account struct {
 const OutcomeSealed Outcome = "sealed"
 
 // CutShort reports whether the files in /out may be half written.
-func (o Outcome) CutShort() bool { return o != Exited && o != "finished" }
+func (o Outcome) CutShort() bool { return o != Exited && o != Finished }
 
 // Coarse returns all that may be told of e outside sealed output. A timeout is
 // no secret from anyone who has a clock.
 func (e Exit) Coarse() Exit {
 	switch {
-	case e.Outcome == TimedOut || e.Outcome == "finished":
+	case e.Outcome == TimedOut || e.Outcome == Finished:
 		return Exit{Outcome: e.Outcome}
 	case e.Outcome == Exited && e.Code == 0:
 		return Exit{Outcome: OutcomeSealed}

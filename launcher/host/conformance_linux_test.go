@@ -128,6 +128,7 @@ var conformance = map[string]func(subject){
 	},
 
 	"a VMM that is killed is noticed": func(s subject) {
+		s.spec.Cold = true // or a boot might take the place of the one that failed
 		launched := s.launch(s.Context())
 		processes := s.awaitVMM(os.Getpid())
 		for _, pid := range processes {
@@ -150,7 +151,7 @@ var conformance = map[string]func(subject){
 	},
 
 	"nothing outlives a killed owner": func(s subject) {
-		order, err := json.Marshal(ownerOrder{*s.local, s.spec})
+		order, err := json.Marshal(ownerOrder{s.local.VMM, s.local.Accel, s.local.CacheDir, s.local.SimulatorDir, s.spec})
 		check(s.T, err)
 		owner := exec.Command(os.Args[0], "-test.run=^TestOwner$")
 		owner.Env = append(os.Environ(), "CLOISTER_TEST_OWNER="+string(order))
@@ -163,8 +164,8 @@ var conformance = map[string]func(subject){
 }
 
 type ownerOrder struct {
-	Local host.Local
-	Spec  host.Spec
+	VMM, Accel, CacheDir, SimulatorDir string
+	Spec                               host.Spec
 }
 
 // TestOwner is the process that another test kills.
@@ -174,7 +175,8 @@ func TestOwner(t *testing.T) {
 		t.Skip("is run by TestConformance")
 	}
 	host.PretendKVM(t)
-	_, err := order.Local.Launch(t.Context(), order.Spec)
+	local := host.Local{VMM: order.VMM, Accel: order.Accel, CacheDir: order.CacheDir, SimulatorDir: order.SimulatorDir}
+	_, err := local.Launch(t.Context(), order.Spec)
 	check(t, err)
 	time.Sleep(time.Hour)
 }

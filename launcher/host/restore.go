@@ -73,12 +73,11 @@ func (l *Local) restore(ctx context.Context, c vmm.Config) (*localVM, error) {
 // nor the root disk.
 func (r restorer) currentKey() (snapshot.Key, error) {
 	c := r.config
-	program, scratch, err := "", min(c.Scratch, 1), error(nil)
+	scratch := min(c.Scratch, 1)
+	program, err := vmm.FindQEMU()
 	if r.monitor == vmm.Firecracker {
+		scratch = c.Scratch // its template has a real one
 		program, _, err = vmm.FindFirecracker()
-		scratch = c.Scratch // it has no disk of nothing to stand in for one
-	} else {
-		program, err = vmm.FindQEMU()
 	}
 	if err != nil {
 		return snapshot.Key{}, err

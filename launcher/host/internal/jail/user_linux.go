@@ -68,12 +68,10 @@ func (c *Cell) dropPrivilege(cmd *exec.Cmd, landlock bool) error {
 			user.Groups = append(user.Groups, group(info))
 		}
 	}
-	closed, capability := "", uintptr(unix.CAP_DAC_READ_SEARCH)
+	closed, capability := cmd.Path, uintptr(unix.CAP_DAC_READ_SEARCH)
 	if i := slices.IndexFunc(needed, func(path string) bool { return !reachable(path, 0o6, user.Groups) }); i >= 0 {
 		closed, capability = needed[i], unix.CAP_DAC_OVERRIDE
-	} else if !reachable(cmd.Path, 0o5, user.Groups) {
-		closed = cmd.Path
-	} else {
+	} else if reachable(cmd.Path, 0o5, user.Groups) {
 		return nil
 	}
 	// What is root's alone, as /dev/sev often is, takes a capability. Landlock then

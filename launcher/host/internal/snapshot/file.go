@@ -122,14 +122,16 @@ func scan(ctx context.Context, f *os.File, size int64, visit func(pages []byte, 
 		} else if err != nil {
 			return 0, err
 		}
-		for start, end := 0, 0; start < len(chunk); start = end + pageSize {
-			for end = start; end < len(chunk) && !bytes.Equal(chunk[end:end+pageSize], zeroPage[:]); end += pageSize {
+		for start := 0; start < len(chunk); {
+			end := start
+			for ; end < len(chunk) && !bytes.Equal(chunk[end:end+pageSize], zeroPage[:]); end += pageSize {
 				binary.BigEndian.PutUint64(place[:], uint64(at)+uint64(end))
 				sum = crc32.Update(crc32.Update(sum, castagnoli, place[:]), castagnoli, chunk[end:end+pageSize])
 			}
 			if err := visit(chunk[start:end], at+int64(start)); err != nil {
 				return 0, err
 			}
+			start = end + pageSize
 		}
 	}
 	return sum, nil

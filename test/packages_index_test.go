@@ -5,22 +5,15 @@ import (
 	"archive/zip"
 	"bytes"
 	"compress/gzip"
-	"crypto/ecdsa"
-	"crypto/elliptic"
-	"crypto/rand"
 	"crypto/sha256"
 	"crypto/sha512"
 	"crypto/tls"
-	"crypto/x509"
-	"crypto/x509/pkix"
 	"encoding/base64"
-	"encoding/pem"
 	"fmt"
 	"io"
 	"maps"
 	"net/http"
 	"net/http/httptest"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -52,23 +45,13 @@ type packageIndex struct {
 
 func newPackageIndex(t *testing.T) *packageIndex {
 	x := &packageIndex{bodies: map[string][]byte{}, entries: map[string][]string{}, times: map[string][]string{}}
-	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	check(t, err)
-	template := &x509.Certificate{
-		Subject: pkix.Name{CommonName: "index"}, DNSNames: []string{"index.test", pipFiles, "npm.test"}, IsCA: true, BasicConstraintsValid: true,
-		NotBefore: time.Now().Add(-time.Hour), NotAfter: time.Now().Add(time.Hour),
-	}
-	der, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
-	check(t, err)
-	root := filepath.Join(t.TempDir(), "root.pem")
-	check(t, os.WriteFile(root, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}), 0o600))
-
+	root, hosts := issueCertificate(t, nil, nil, time.Hour), []string{"index.test", pipFiles, "npm.test"}
 	server := httptest.NewUnstartedServer(x)
-	server.TLS = &tls.Config{Certificates: []tls.Certificate{{Certificate: [][]byte{der}, PrivateKey: key}}}
+	server.TLS = &tls.Config{Certificates: []tls.Certificate{*issueCertificate(t, root, hosts, time.Hour)}}
 	server.StartTLS()
 	t.Cleanup(server.Close)
-	x.flags = []string{"--trust-root", root}
-	for _, host := range template.DNSNames {
+	x.flags = []string{"--trust-root", saveCertificate(t, root)}
+	for _, host := range hosts {
 		x.flags = append(x.flags, "--allow-map", host+":443="+server.Listener.Addr().String())
 	}
 	return x

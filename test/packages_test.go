@@ -49,6 +49,16 @@ func (r installReport) installs() (all []string) {
 	return all
 }
 
+// refusals counts the gate's denials. Others, of system calls that programs probe for, come and go.
+func (r installReport) refusals() (n int) {
+	for _, d := range r.Activity.Denials {
+		if strings.Contains(d.Tried, " package ") || strings.Contains(d.Tried, "https://") {
+			n++
+		}
+	}
+	return n
+}
+
 // installing runs a script that must succeed, and returns all its output.
 func installing(t *testing.T, script string, flags ...string) (output string, report installReport) {
 	t.Helper()
@@ -107,7 +117,7 @@ func TestPipThroughTheGate(t *testing.T) {
 		"pip package made-up: the index has no such package",
 		"403 Client Error: Cloister refused pip package ledger 2.0: it was published at "+justNow,
 		"403 Client Error: Cloister refused pip package swapped 1.0: the file does not match the index's hash")
-	if !slices.Equal(report.installs(), []string{"abacus 1.0", "ledger 1.0"}) || len(report.Activity.Denials) != 4 ||
+	if !slices.Equal(report.installs(), []string{"abacus 1.0", "ledger 1.0"}) || report.refusals() != 4 ||
 		!slices.Contains(report.Activity.Installs, activity.Install{Ecosystem: "pip", Name: "ledger", Version: "1.0", Digest: digest}) {
 		t.Errorf("the report has %+v", report.Activity)
 	}

@@ -10,6 +10,8 @@ import (
 	"strings"
 	"testing"
 
+	"filippo.io/age"
+
 	"github.com/cloister/cloister/attest/activity"
 )
 
@@ -138,7 +140,10 @@ func TestImageBuild(t *testing.T) {
 		writeIn(t, dir, "wheels/"+filepath.Base(at), string(x.bodies[at]))
 	}
 	writeIn(t, dir, "requirements.txt", "--index-url "+pipIndex+"\r\n"+requirements)
-	writeIn(t, dir, "src/main.py", "import ledger, os\nledger.main()\nprint(os.path.exists(ledger.__cached__), flush=True)\nos.system('abacus')\n")
+	writeIn(t, dir, "src/main.py", `import ledger, os
+assert os.path.exists(ledger.__cached__)
+assert os.popen("abacus").read() == "abacus 1.0\n"
+`)
 	writeIn(t, dir, "token", "index-token")
 
 	flags := []string{"--requirements", "requirements.txt", "--copy", "src"}
@@ -149,8 +154,16 @@ func TestImageBuild(t *testing.T) {
 	}
 	requireAll(t, "the index's log", x.asked(), "GET index.test/simple/ledger/ "+indexUser+"\n", "GET files.test/f/ledger-1.0-py3-none-any.whl\n")
 
-	status, stdout, stderr := outcome(t, runCommand(t, "--image", online.RootHash, "--", "python3", "/app/main.py"))
-	if status != 0 || stdout != "ledger 1.0\nTrue\nabacus 1.0\n" {
-		t.Errorf("status %d, stdout %q, stderr %q", status, stdout, stderr)
+	// The regulated policy pins it, and the job has no network.
+	owner, err := age.GenerateX25519Identity()
+	check(t, err)
+	job := []string{"--image", online.RootHash, "--recipient", owner.Recipient().String(), "--", "python3", "/app/main.py"}
+	status, policy, stderr := outcome(t, commandIn(t, dir, slices.Concat([]string{"policy", "init", "--template", "regulated", "--simulate"}, job)...))
+	if status != 0 || !strings.Contains(policy, "image: "+online.RootHash) {
+		t.Fatalf("status %d: %s%s", status, policy, stderr)
+	}
+	run := []string{"run", "--simulate", "--policy", writeIn(t, dir, "policy.yaml", policy), "--out", "result"}
+	if status, _, stderr := outcome(t, commandIn(t, dir, append(run, job...)...)); status != 0 {
+		t.Errorf("status %d: %s", status, stderr)
 	}
 }

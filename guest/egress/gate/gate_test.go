@@ -158,7 +158,7 @@ func TestNothingOfARequestLeaves(t *testing.T) {
 		w.get(url, 404, "does not list that file")
 	}
 	for _, r := range w.sent {
-		if _, listed := w.bodies[r.URL.String()]; !listed || r.Method != "GET" || r.Body != nil || strings.Contains(fmt.Sprint(r.Header), "canary") {
+		if _, listed := w.bodies[r.URL.String()]; !listed || r.Method != http.MethodGet || r.Body != nil || strings.Contains(fmt.Sprint(r.Header), "canary") {
 			t.Errorf("this left the gate: %+v", r)
 		}
 	}

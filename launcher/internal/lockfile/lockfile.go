@@ -30,13 +30,13 @@ func (p Pins) Sorted() []manifest.Pin {
 	return pins
 }
 
-// Read reads a lock file of either kind, which it tells by the content.
+// Read reads a lock file of either kind, which it tells by the content or a final .json.
 func Read(path string) (e manifest.Ecosystem, pins Pins, err error) {
 	text, err := readText(path)
 	if err != nil {
 		return "", nil, err
 	}
-	if strings.HasPrefix(strings.TrimSpace(text), "{") {
+	if strings.HasPrefix(strings.TrimSpace(text), "{") || strings.HasSuffix(path, ".json") {
 		e = manifest.NPM
 		if pins, err = readNPM(text); err != nil {
 			err = fmt.Errorf("%s: %w", path, err)

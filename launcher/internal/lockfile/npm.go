@@ -37,7 +37,7 @@ func readNPM(text string) (Pins, error) {
 	}
 	switch {
 	case lock.LockfileVersion == 0:
-		return nil, errors.New("it has no lockfileVersion: give package-lock.json or npm-shrinkwrap.json")
+		return nil, errors.New("it has no lockfileVersion of 1, 2 or 3: give package-lock.json or npm-shrinkwrap.json")
 	case lock.LockfileVersion > 3:
 		return nil, fmt.Errorf("its lockfileVersion is %d, and this program reads 1 to 3", lock.LockfileVersion)
 	case err != nil:

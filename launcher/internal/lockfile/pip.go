@@ -144,5 +144,5 @@ func (r *Requirements) pin(place string, words []string) error {
 		// Not quoted, since a URL may hold a password.
 		r.Unlocked = fmt.Errorf("%s: want NAME==VERSION --hash=sha256:DIGITS; a lock file is a requirements file or a package-lock.json", place)
 	}
-	return nil
+	return nil //nolint:nilerr // a line with no hash is a fault only in a lock file
 }

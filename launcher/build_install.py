@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tarfile
+from importlib.util import cache_from_source
 
 STAGE = "/tmp/stage"
 
@@ -26,14 +27,19 @@ def replaced():
         if not new:
             continue
         folders.clear()
-        for old in glob.glob(glob.escape(top[len(STAGE):]) + "/*.dist-info"):
+        site = top[len(STAGE):]
+        for old in glob.glob(glob.escape(site) + "/*.dist-info"):
             if project(old) in new:
-                yield from (os.path.normpath(str(file.locate())) for file in Distribution.at(old).files or [])
+                files = {os.path.normpath(str(file.locate())) for file in Distribution.at(old).files or []}
+                files |= {cache_from_source(file) for file in files if file.endswith(".py")}
+                yield from files
+                # An empty folder could still be imported.
+                yield from (folder for folder in set(map(os.path.dirname, files)) if folder.startswith(site + "/") and set(walk(folder)) <= files)
                 yield old
 
 
-def staged():
-    for top, folders, files in os.walk(STAGE):
+def walk(root):
+    for top, folders, files in os.walk(root):
         folders.sort()
         for name in sorted(files):
             yield os.path.join(top, name)
@@ -47,7 +53,7 @@ if status:
     sys.exit(status)
 
 # A run cannot write bytecode into its image, and pip's own would hold the time.
-for path in list(staged()):
+for path in list(walk(STAGE)):
     if path.endswith(".py") and "-packages/" in path:
         try:
             py_compile.compile(path, dfile=path[len(STAGE):], doraise=True, invalidation_mode=py_compile.PycInvalidationMode.CHECKED_HASH)
@@ -58,7 +64,7 @@ with tarfile.open(fileobj=sys.stdout.buffer, mode="w|", format=tarfile.GNU_FORMA
     for path in replaced():
         folder, name = os.path.split(path)
         tar.addfile(tarfile.TarInfo(os.path.join(folder, ".wh." + name)))
-    for path in staged():
+    for path in walk(STAGE):
         entry = tarfile.TarInfo(path[len(STAGE):])
         with open(path, "rb") as file:
             info = os.fstat(file.fileno())

@@ -25,7 +25,7 @@ type Gateway struct {
 	// Its keys are spelled as rules are, and may be wildcards. It allows nothing.
 	Map map[string]string
 	// Proxy, if set, returns the HTTP proxy for a HOST:PORT, or nil for none.
-	Proxy func(destination string) (*url.URL, error)
+	Proxy func(destination string) (*url.URL, error) `json:"-"`
 	// PublicOnly refuses an address that is not public even if a rule names it. It
 	// is for a runner whose network is not the job owner's. Map still applies.
 	PublicOnly bool

@@ -4,7 +4,7 @@ LINT_VERSION = 2.12.2
 
 # Debian and Ubuntu packages.
 RUN_PACKAGES = ca-certificates qemu-system-x86
-TEST_PACKAGES = $(RUN_PACKAGES) age cpio cryptsetup-bin erofs-utils libc-bin patch postgresql python3 python3-jwt skopeo swtpm tpm2-tools xz-utils
+TEST_PACKAGES = $(RUN_PACKAGES) age cpio cryptsetup-bin e2fsprogs erofs-utils libc-bin patch postgresql python3 python3-jwt skopeo swtpm tpm2-tools xz-utils
 
 # Debian keeps veritysetup and ldconfig off an ordinary user's PATH.
 export PATH := $(PATH):/usr/sbin:/sbin

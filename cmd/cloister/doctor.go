@@ -20,7 +20,8 @@ func doctorCommand() *cobra.Command {
 No VM is started and no network is used.
 
 Given capabilities, it reports only on those, and exits 1 if any is unavailable. They are the
-platforms, and kvm, vsock, firecracker and jailer.`,
+platforms; kvm, vsock, firecracker and jailer; and the layers that confine the VMM: unprivileged,
+landlock and cgroup.`,
 		Example: "  cloister doctor\n  cloister doctor --json snp",
 		RunE: func(cmd *cobra.Command, wanted []string) error {
 			d, err := newClient().Diagnose()

@@ -141,7 +141,7 @@ func asRefusal(err error, nothingSent bool) error {
 	if refusal, ok := errors.AsType[*policies.Refusal](err); ok {
 		return &RefusedError{Checks: refusal.Checks, NothingSent: nothingSent, Err: err}
 	}
-	if e, ok := errors.AsType[*keys.Error](err); ok && slices.Contains([]keys.Code{keys.Refused, keys.Unauthenticated, keys.Forbidden}, e.Code) {
+	if e, ok := errors.AsType[*keys.Error](err); ok && slices.Contains([]keys.Code{keys.Refused, keys.Unauthenticated, keys.Forbidden, keys.NotFound}, e.Code) {
 		return &RefusedError{Checks: e.Checks, NothingSent: nothingSent, Err: err}
 	}
 	if failure, ok := errors.AsType[*wire.Failure](err); ok && failure.Refused {

@@ -164,6 +164,11 @@ func (s subject) wantConfined(pid int) {
 		return
 	}
 	dir := filepath.Join(layers.Cgroup, filepath.Base(strings.TrimSpace(procFile(pid, "cgroup"))))
+	s.Cleanup(func() {
+		if _, err := os.Stat(dir); err == nil {
+			s.Errorf("%s is left", dir)
+		}
+	})
 	for _, name := range []string{"memory.max", "pids.max"} {
 		if limit, err := os.ReadFile(filepath.Join(dir, name)); err != nil || string(limit) == "max\n" {
 			s.Errorf("the VMM's %s is %q: %v", name, limit, err)

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -82,7 +83,12 @@ func joinCgroup(attr *syscall.SysProcAttr, memory int64) (release func(), err er
 		return nil, err
 	}
 	f, err := os.Open(dir)
-	release = func() { _, _ = f.Close(), unix.Rmdir(dir) } // or else sweep will
+	release = func() {
+		// The caller's thread is confined by now, and may remove nothing.
+		var elsewhere sync.WaitGroup
+		elsewhere.Go(func() { _, _ = f.Close(), unix.Rmdir(dir) }) // or else sweep will
+		elsewhere.Wait()
+	}
 	if err := errors.Join(err, set(dir, "memory.max", strconv.FormatInt(memory, 10)), set(dir, "pids.max", strconv.Itoa(maxThreads))); err != nil {
 		release()
 		return nil, err

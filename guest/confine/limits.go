@@ -24,13 +24,13 @@ func (b *Box) watchLimits() error {
 		fds := []unix.PollFd{{Fd: int32(b.initFD), Events: unix.POLLIN}, {Fd: int32(events), Events: unix.POLLPRI}}
 		for fds[0].Revents == 0 {
 			_, _ = unix.Pread(events, make([]byte, 64), 0) // which arms the poll
+			left := b.spec.CPUTime - workload.cpuTime()
 			b.mu.Lock()
 			b.enforceLimits()
 			b.mu.Unlock()
 			wait := time.Hour
-			if b.spec.CPUTime > 0 {
-				left := b.spec.CPUTime - workload.cpuTime()
-				wait = min(wait, max(left.Abs()/time.Duration(runtime.NumCPU()), 10*time.Millisecond))
+			if left > 0 {
+				wait = min(wait, max(left/time.Duration(runtime.NumCPU()), 10*time.Millisecond))
 			}
 			_, _ = unix.Poll(fds, int(wait.Milliseconds()))
 		}

@@ -28,10 +28,6 @@ func (b *Box) command(spec Spec) *script {
 	s := new(script)
 	s.must("close descriptors", unix.SYS_CLOSE_RANGE, uint64(listenerFD), math.MaxUint32)
 	s.must("hide descriptors", unix.SYS_CLOSE_RANGE, reportFD, math.MaxUint32, unix.CLOSE_RANGE_CLOEXEC)
-	// If the whole guest runs short of memory, the workload goes and the agent's helpers stay.
-	s.must("open oom_score_adj", unix.SYS_OPEN, s.text("/proc/self/oom_score_adj"), unix.O_WRONLY)
-	s.must("write oom_score_adj", unix.SYS_WRITE, uint64(listenerFD), s.text("1000"), 4)
-	s.must("close oom_score_adj", unix.SYS_CLOSE, uint64(listenerFD))
 	for i, name := range namespaces {
 		s.must("enter the namespace "+name, unix.SYS_SETNS, uint64(firstExtraFD+i))
 	}

@@ -17,6 +17,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cloister/cloister/guest/internal/sys"
 	"github.com/cloister/cloister/guest/wire"
 )
 
@@ -78,6 +79,8 @@ func (b *Box) Start(spec Spec, timeout time.Duration) (*Process, error) {
 		}
 		return nil, fmt.Errorf("start the workload: %w", err)
 	}
+	// If the whole guest runs short of memory, the workload goes and the agent's helpers stay.
+	_ = sys.Set(fmt.Sprintf("/proc/%d/oom_score_adj", p.pid), "1000")
 	b.running[p] = true
 	if b.outOfCPU() {
 		p.Stop(wire.CPULimit)

@@ -84,13 +84,13 @@ func TestScratchDiskDistrustsTheHost(t *testing.T) {
 			_, err = io.WriteString(stdin, "\n")
 			check(t, err)
 			now := await("new-canary-data")
-			// Of the blocks that were written again, the file's come last.
-			at := len(now)/slot*slot - slot
-			for at > 0 && bytes.Equal(old[at:][:slot], now[at:][:slot]) {
-				at -= slot
+			// The file's blocks are among those that were written again.
+			for at, blank := 0, make([]byte, slot); at+slot <= len(now); at += slot {
+				if before, after := old[at:][:slot], now[at:][:slot]; !bytes.Equal(before, after) && !bytes.Equal(before, blank) {
+					_, err = disk.WriteAt(spoil(before, after), int64(at))
+					check(t, err)
+				}
 			}
-			_, err = disk.WriteAt(spoil(old[at:][:slot], now[at:][:slot]), int64(at))
-			check(t, err)
 			_, err = io.WriteString(stdin, "\n\n")
 			check(t, err)
 			rest, _ := io.ReadAll(stdout)

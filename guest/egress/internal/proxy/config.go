@@ -52,8 +52,13 @@ func newHeader(c manifest.Credential, secret []byte) (Header, error) {
 	}
 	h := Header{Secret: c.Secret, Host: c.Host, Name: c.Header, Hide: []string{value}}
 	if strings.EqualFold(c.Scheme, "Basic") {
-		if _, password, _ := strings.Cut(value, ":"); password != "" {
+		user, password, _ := strings.Cut(value, ":")
+		if password != "" {
 			h.Hide = append(h.Hide, password)
+		}
+		// Some services take their key as the user. To hide a mere name would spoil responses.
+		if user != "" && (password == "" || len(user) >= 16) {
+			h.Hide = append(h.Hide, user)
 		}
 		value = base64.StdEncoding.EncodeToString([]byte(value))
 		h.Hide = append(h.Hide, value)

@@ -60,15 +60,18 @@ type mask struct {
 	found func()
 }
 
-func (m *mask) apply(data []byte) {
+// apply searches original and writes to shown, which is as long. Were they one, a
+// job's owner could break up a real credential with a short one of their own.
+func (m *mask) apply(shown, original []byte) {
 	for _, secret := range m.hide {
-		for rest := data; ; {
-			i := bytes.Index(rest, []byte(secret))
+		for from := 0; ; from++ {
+			i := bytes.Index(original[from:], []byte(secret))
 			if i < 0 {
 				break
 			}
 			m.found()
-			rest = rest[i+copy(rest[i:], strings.Repeat("*", len(secret))):]
+			from += i
+			copy(shown[from:], strings.Repeat("*", len(secret)))
 		}
 	}
 }
@@ -81,7 +84,7 @@ func (m *mask) header(h http.Header) {
 		}
 		for i, value := range values {
 			data := []byte(value)
-			m.apply(data)
+			m.apply(data, []byte(value))
 			values[i] = string(data)
 		}
 	}
@@ -104,9 +107,12 @@ type maskedBody struct {
 	*mask
 	response *http.Response
 
-	buf         []byte
-	ready, held []byte
-	err         error
+	// original and shown are the same bytes, before and after masking. Those from
+	// cut on are held back.
+	original, shown []byte
+	cut             int
+	ready           []byte
+	err             error
 }
 
 func (b *maskedBody) Read(p []byte) (int, error) {
@@ -122,21 +128,23 @@ func (b *maskedBody) Read(p []byte) (int, error) {
 }
 
 func (b *maskedBody) fill() {
-	if b.buf == nil {
-		b.buf = make([]byte, bufferSize) // more than any form of a credential
+	if b.original == nil { // room for more than any form of a credential
+		b.original, b.shown = make([]byte, 0, bufferSize), make([]byte, 0, bufferSize)
 	}
-	kept := copy(b.buf, b.held)
-	n, err := b.ReadCloser.Read(b.buf[kept:])
-	data := b.buf[:kept+n]
-	b.apply(data)
-	cut := len(data) - b.undecided(data)
+	kept := copy(b.original, b.original[b.cut:])
+	copy(b.shown, b.shown[b.cut:])
+	n, err := b.ReadCloser.Read(b.original[kept:bufferSize])
+	b.original = b.original[:kept+n]
+	b.shown = append(b.shown[:kept], b.original[kept:]...)
+	b.apply(b.shown, b.original)
+	b.cut = len(b.original) - b.undecided(b.original)
 	if errors.Is(err, io.EOF) {
-		cut, b.err = len(data), io.EOF
+		b.cut, b.err = len(b.original), io.EOF
 		b.header(b.response.Trailer)
 	} else if err != nil {
 		b.err = errUpstream
 	}
-	b.ready, b.held = data[:cut], data[cut:]
+	b.ready = b.shown[:b.cut]
 }
 
 // Close can also read trailers.

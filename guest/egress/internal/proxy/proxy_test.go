@@ -15,6 +15,7 @@ import (
 	"net/http/httptrace"
 	"net/netip"
 	"net/textproto"
+	"slices"
 	"strings"
 	"testing"
 	"testing/iotest"
@@ -140,6 +141,25 @@ func TestMaskAcrossReads(t *testing.T) {
 	}
 	if right, wrong := body.undecided([]byte("\nsk-v")), body.undecided([]byte("\nsk-x")); right != wrong {
 		t.Errorf("a right guess has %d bytes held back, and a wrong one %d", right, wrong)
+	}
+}
+
+func TestOneCredentialDoesNotUnmaskAnother(t *testing.T) {
+	body := &maskedBody{
+		ReadCloser: io.NopCloser(iotest.OneByteReader(strings.NewReader("<" + secret + ">"))),
+		mask:       &mask{hide: []string{secret[:1], secret}, found: func() {}}, response: new(http.Response),
+	}
+	if got, _ := io.ReadAll(body); string(got) != "<"+strings.Repeat("*", len(secret))+">" {
+		t.Errorf("the workload saw %s", got)
+	}
+}
+
+func TestAKeyInTheUsersPlaceIsHidden(t *testing.T) {
+	for value, want := range map[string]bool{"key:": true, "0123456789abcdef:x-oauth-basic": true, "api:key": false} {
+		h, err := newHeader(manifest.Credential{Scheme: "Basic"}, []byte(value))
+		if user, _, _ := strings.Cut(value, ":"); err != nil || slices.Contains(h.Hide, user) != want {
+			t.Errorf("%s: hides %q, %v", value, h.Hide, err)
+		}
 	}
 }
 

@@ -2,6 +2,7 @@ package policies
 
 import (
 	"bytes"
+	"cmp"
 	"slices"
 	"strings"
 	"time"
@@ -33,7 +34,7 @@ type Expect struct {
 	// Job is what the guest is to run. The evidence must bind its manifest. A
 	// policy with conditions on the manifest accepts nothing without it.
 	Job *Job
-	// Time decides whether the policy has expired. Zero means now.
+	// Time decides whether the policy has expired, and how old packages were. Zero means now.
 	Time time.Time
 }
 
@@ -45,7 +46,10 @@ const (
 )
 
 // An appraisal gathers checks.
-type appraisal struct{ Verdict }
+type appraisal struct {
+	Verdict
+	at time.Time // Expect.Time
+}
 
 // add records a check. reason says in a few words what its failure means.
 func (a *appraisal) add(c attest.Check, reason string) {
@@ -92,9 +96,10 @@ func (p *Policy) Appraise(r *attest.Result, want Expect) Verdict {
 
 // appraiseMachine makes the checks that do not concern one job or one caller.
 func (p *Policy) appraiseMachine(r *attest.Result, want Expect) *appraisal {
-	a := &appraisal{Verdict{
+	a := &appraisal{Verdict: Verdict{
 		Genuine: r.Genuine, Simulated: r.Simulated || r.Platform.Simulated(), Platform: r.Platform, Claims: r.Claims, Policy: p.id,
 	}}
+	a.at = want.Time
 	m := p.machines[r.Platform]
 	p.judgePlatform(a, want.Platform)
 	a.judgeAuthenticity(r, m != nil && m.allows(allowMissingCRL))
@@ -212,7 +217,7 @@ const termPrefix = "manifest_"
 
 func (a *appraisal) judgeTerms(t *terms.Terms, job Job) {
 	if t != nil {
-		a.addFindings(termPrefix, t.Judge(job.Manifest, job.Disclosure), `change the job, or ask the policy's author to allow this under "manifest"`)
+		a.addFindings(termPrefix, t.Judge(job.Manifest, job.Disclosure, cmp.Or(a.at, time.Now())), `change the job, or ask the policy's author to allow this under "manifest"`)
 	}
 }
 

@@ -75,6 +75,7 @@ func TestManifestConditions(t *testing.T) {
 			j.addInput("lib", treeDigest(0xf2))
 		}, "inputs", `"lib/a.csv" repeats another input, or lies inside one`},
 		{"name repeated", input("patients.csv", fileDigest(3)), "inputs", "repeats"},
+		{"read-only data", func(_ *Job, m *mf) { m.Inputs[1].ReadOnly = true }, "inputs", "is read-only"},
 		{"executable data", func(_ *Job, m *mf) { m.Inputs[1].Executable = true }, "inputs", "is executable"},
 		{"executable code", func(_ *Job, m *mf) { m.Inputs[0].Executable = true }, "inputs", "is executable"},
 		{"tool", func(j *Job, _ *mf) { j.addInput("tool", fileDigest(0xf4)).Executable = true }, "", ""},

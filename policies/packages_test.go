@@ -63,8 +63,15 @@ func TestPackagesAreClosed(t *testing.T) {
 		if c.change(&j.Manifest.Network.Packages); c.reason != "" {
 			checks = "manifest_packages"
 		}
-		wantVerdict(t, p.Appraise(r, launch(t, r, j)), checks, c.reason)
+		want := launch(t, r, j)
+		want.Time = time.Now()
+		wantVerdict(t, p.Appraise(r, want), checks, c.reason)
 	}
+
+	// An audit judges the packages' age as of the run.
+	audit := launch(t, r, gatedJob())
+	audit.Time = time.Now().Add(-24 * time.Hour)
+	wantVerdict(t, p.Appraise(r, audit), "manifest_packages", "minimum age below")
 
 	for edit, want := range map[[2]string]string{
 		{"lock: ", "# "}:                          `write "allow: any"`,

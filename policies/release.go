@@ -59,15 +59,30 @@ func readCap(limit document.Value) uint64 {
 // allows: as a file, or as a header that the agent sends to one host.
 func (p *Policy) JudgeDelivery(m *manifest.Manifest, secret string) attest.Check {
 	c := attest.Check{Name: "release_delivery", Expected: cmp.Or(p.release.delivery, deliverAsFile), Actual: m.Delivery(secret)}
-	// With a root of its own, a job's owner can answer for that host. Conditions
-	// on the manifest say which roots will do.
-	if c.Actual != deliverAsFile && p.terms == nil && len(m.Network.Roots) > 0 {
-		c.Actual += " under a TLS root of the job's own"
+	if c.Actual != deliverAsFile && p.terms == nil {
+		c.Actual += liberty(m, secret)
 	}
 	if c.OK = c.Actual == c.Expected; !c.OK {
 		c.Hint = `see "delivery" under "release" in the secret's policy`
 	}
 	return c
+}
+
+// liberty describes what in m would let a job's owner read a credential. Conditions
+// on the manifest can allow each of these by name.
+func liberty(m *manifest.Manifest, secret string) string {
+	if len(m.Network.Roots) > 0 {
+		return " under a TLS root of the job's own" // which can answer for that host
+	}
+	// A service may store another header, in an account that a second credential names.
+	for _, c := range m.Network.Credentials {
+		if c.Secret == secret && c.Header != "authorization" {
+			return " in a header other than Authorization"
+		} else if c.Secret != secret && "header:"+c.Host == m.Delivery(secret) {
+			return " beside another credential"
+		}
+	}
+	return ""
 }
 
 // MaxReleases says how often each version of a secret under p may be released.

@@ -4,6 +4,7 @@ import (
 	"reflect"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/cloister/cloister/attest/manifest"
 )
@@ -42,7 +43,7 @@ func TestUnconsideredFieldIsRefusedOnceSet(t *testing.T) {
 
 	problems := func(m *manifest.Manifest) []string {
 		var found []string
-		for _, f := range new(Terms).Judge(m, nil) {
+		for _, f := range new(Terms).Judge(m, nil, time.Now()) {
 			if f.Name == "other" && !f.OK {
 				found = append(found, f.Problem)
 			}

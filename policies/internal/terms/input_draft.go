@@ -11,7 +11,6 @@ import (
 )
 
 var inputFields = map[reflect.Type][]string{
-	// ReadOnly only takes something from the workload.
 	reflect.TypeFor[manifest.Input](): {"Name", "Content", "Executable", "ReadOnly", "Sealed"},
 	// The broker holds Header to the other fields.
 	reflect.TypeFor[manifest.Sealing](): {"Broker", "Key", "Folder", "Header"},
@@ -45,6 +44,10 @@ func draftInputs(inputs []manifest.Input, d disclosed, data []string) (condition
 		} else {
 			conditions += "\n- code: " + scalar(name) + "\n  digest: " + scalar(digest)
 			example += "\n  digest: " + scalar(digest)
+		}
+		if in.ReadOnly {
+			conditions += "\n  read_only: true"
+			example += "\n  read_only: true"
 		}
 		if in.Executable {
 			conditions += "\n  executable: true"
@@ -85,15 +88,16 @@ func exampleInputs(v document.Value, d manifest.Disclosure) []manifest.Input {
 	for _, item := range v.List() {
 		name, digest, executable := item, filePrefix+strings.Repeat("0", 64), false
 		var sealed manifest.Sealing
+		var readOnly bool
 		if item.IsMap() {
-			f := item.Fields("name", "digest", "executable", "key", "broker", "folder")
-			sealed = exampleSealing(f)
+			f := item.Fields("name", "digest", "executable", "key", "broker", "folder", "read_only")
+			sealed, readOnly = exampleSealing(f), f.Get("read_only").Bool()
 			name, executable = f.Need("name", "give the input's name"), f.Get("executable").Bool()
 			if f.Get("digest").Present() {
 				digest = readDigest(f.Get("digest"))
 			}
 		}
-		given = append(given, manifest.Input{Name: d.Commit(readInputName(name)), Content: d.Commit(digest), Executable: executable, Sealed: sealed})
+		given = append(given, manifest.Input{Name: d.Commit(readInputName(name)), Content: d.Commit(digest), Executable: executable, ReadOnly: readOnly, Sealed: sealed})
 	}
 	return given
 }

@@ -34,6 +34,7 @@ type input struct {
 	executable bool
 	folder     bool
 	optional   bool
+	readOnly   bool
 	// key and broker are set for sealed data.
 	key    string
 	broker manifest.Bytes32
@@ -46,11 +47,12 @@ func readInputs(v document.Value) inputs {
 	}
 	seen := map[string]bool{}
 	for _, item := range v.List() {
-		f := item.Fields("code", "data", "sealed", "key", "broker", "digest", "executable", "folder", "optional")
+		f := item.Fields("code", "data", "sealed", "key", "broker", "digest", "executable", "folder", "optional", "read_only")
 		if !item.IsMap() {
 			continue
 		}
 		one := input{executable: f.Get("executable").Bool(), folder: f.Get("folder").Bool(), optional: f.Get("optional").Bool()}
+		one.readOnly = f.Get("read_only").Bool()
 		switch code, data := f.Get("code"), f.Get("data"); {
 		case f.Get("sealed").Present() && !code.Present() && !data.Present():
 			one.readSealed(f)
@@ -228,6 +230,11 @@ func (c *input) judge(given manifest.Input, d disclosed) (problem string) {
 		return "is executable, which the policy does not allow"
 	case pinned && !given.Executable && c.executable:
 		return "is not executable, as the policy has it"
+	// Code that edits an input in place may go on without, and emit it as it was.
+	case given.ReadOnly && !c.readOnly:
+		return "is read-only, which the policy does not allow"
+	case !given.ReadOnly && c.readOnly:
+		return "is not read-only, as the policy has it"
 	case !c.readsDigest():
 		return ""
 	case !opened:

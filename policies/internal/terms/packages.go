@@ -92,7 +92,7 @@ func readIndex(v document.Value, e manifest.Ecosystem) (t indexTerms) {
 	return t
 }
 
-func (p packages) judge(m manifest.Packages) Finding {
+func (p packages) judge(m manifest.Packages, now time.Time) Finding {
 	var allowed, problems []string
 	for _, e := range ecosystems {
 		t, listed := p[e]
@@ -104,7 +104,7 @@ func (p packages) judge(m manifest.Packages) Finding {
 		case !listed:
 			problems = append(problems, string(e)+" is not in the policy")
 		default:
-			for _, problem := range t.problems(x) {
+			for _, problem := range t.problems(x, now) {
 				problems = append(problems, string(e)+" "+problem)
 			}
 		}
@@ -112,7 +112,7 @@ func (p packages) judge(m manifest.Packages) Finding {
 	return Finding{Name: "packages", OK: true, Expected: list(allowed), Actual: list(packageIndexes(m))}.unless("the package gate for", problems)
 }
 
-func (t indexTerms) problems(x *manifest.Index) (found []string) {
+func (t indexTerms) problems(x *manifest.Index, now time.Time) (found []string) {
 	unless := func(ok bool, before, text, after string) {
 		if !ok {
 			found = append(found, before+" "+document.Quote(text)+after)
@@ -144,7 +144,7 @@ func (t indexTerms) problems(x *manifest.Index) (found []string) {
 	}
 	unless(t.lock == "" || t.lock == lockDigest(x), "has the lock", cmp.Or(lockDigest(x), "none"), unlisted)
 	if t.minAge > 0 {
-		unless(x.Before != 0 && x.Before <= time.Now().Add(ageSlack-t.minAge).Unix(), "has a minimum age below", ageText(t.minAge), ", which the policy requires")
+		unless(x.Before != 0 && x.Before <= now.Add(ageSlack-t.minAge).Unix(), "has a minimum age below", ageText(t.minAge), ", which the policy requires")
 	}
 	return found
 }

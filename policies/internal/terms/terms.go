@@ -5,6 +5,7 @@ package terms
 import (
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/policies/internal/document"
@@ -80,7 +81,7 @@ type Finding struct {
 
 // Judge applies every condition. No finding holds the value of an environment
 // variable or the digest of a data input, because findings are logged.
-func (t *Terms) Judge(m *manifest.Manifest, disclosure manifest.Disclosure) []Finding {
+func (t *Terms) Judge(m *manifest.Manifest, disclosure manifest.Disclosure, now time.Time) []Finding {
 	d := disclose(disclosure)
 	findings := []Finding{
 		t.image.judge("image", m.Image.RootHash.String()),
@@ -92,7 +93,7 @@ func (t *Terms) Judge(m *manifest.Manifest, disclosure manifest.Disclosure) []Fi
 		t.secrets.judge("secrets", "secret", secretSources(m)),
 		judgeEgress(t.egress, m.Egress),
 		t.network.judge(m),
-		t.packages.judge(m.Network.Packages),
+		t.packages.judge(m.Network.Packages, now),
 		judgeRecipients(t.recipients, m.Recipients),
 		judgePermission("interactive", t.interactive, m.Interactive, "the job is interactive"),
 		judgePermission("terminal", t.terminal, m.Terminal, "the job has a terminal"),

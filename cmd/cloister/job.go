@@ -40,7 +40,7 @@ func (f *jobFlags) register(cmd *cobra.Command) {
 	flags.StringVar(&f.kernel, "kernel", "", "`KIND` of guest kernel: stock or slim (default: slim on snp and tdx, else stock)")
 	flags.StringVar(&f.image, "image", "", "run in `IMAGE`: a registry reference, an OCI folder or a \"docker save\" archive (default: Python and a shell)")
 	flags.StringVar(&f.entrypoint, "entrypoint", "", "run `PROGRAM` in place of the image's entrypoint")
-	f.processFlags.add(flags)
+	f.add(flags)
 	f.addInputs(flags)
 	f.limits.add(flags)
 	f.network.add(flags)
@@ -94,7 +94,7 @@ func (f *jobFlags) refuseEmpty(names ...string) error {
 }
 
 func (f *jobFlags) readLists(job *launcher.Job) error {
-	errs := []error{f.processFlags.apply(job), f.readInputs(job), f.limits.apply(job), f.network.apply(job)}
+	errs := []error{f.apply(job), f.readInputs(job), f.limits.apply(job), f.network.apply(job)}
 	for _, text := range f.labels {
 		key, value, _ := strings.Cut(text, "=")
 		job.Labels[key] = value

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -16,6 +17,7 @@ import (
 	"github.com/cloister/cloister/attest/receipt"
 	"github.com/cloister/cloister/cmd/cloister/internal/flagtext"
 	"github.com/cloister/cloister/cmd/cloister/internal/show"
+	"github.com/cloister/cloister/keys"
 	"github.com/cloister/cloister/launcher/audit"
 	"github.com/cloister/cloister/policies"
 )
@@ -36,7 +38,7 @@ func addDisclosureFlag(flags *pflag.FlagSet, name *string) {
 func (f *auditFlags) add(flags *pflag.FlagSet) {
 	flags.BoolVar(&f.required, "receipt", false, "refuse bare evidence; each flag for receipts implies this")
 	addDisclosureFlag(flags, &f.disclosure)
-	flags.StringArrayVar(&f.brokers, "broker-key", nil, "require a receipt to hold a release by the broker with the public `KEY`, and trust its clock")
+	flags.StringArrayVar(&f.brokers, "broker-key", nil, "require a receipt to hold a release by the broker with the public `KEY[/TENANT]`, and trust its clock")
 	flags.StringArrayVar(&f.labels, "label", nil, "require `KEY=VALUE` among a receipt's labels")
 	flags.StringArrayVar(&f.inputs, "in", nil, "require a receipt's inputs to be exactly these, each `PATH[:NAME]`")
 	flags.StringVar(&f.out, "out", "", "require `DIR` to hold exactly a receipt's output, sealed or opened")
@@ -84,10 +86,11 @@ func (f *verifyFlags) auditOptions(cmd *cobra.Command, path string) (o audit.Opt
 	}
 	for _, text := range f.audit.brokers {
 		var key manifest.Bytes32
-		if err := key.UnmarshalText([]byte(strings.TrimSpace(text))); err != nil {
+		text, tenant, _ := strings.Cut(strings.TrimSpace(text), "/")
+		if err := key.UnmarshalText([]byte(text)); err != nil {
 			return o, fmt.Errorf("--broker-key: %w", err)
 		}
-		o.Brokers = append(o.Brokers, key)
+		o.Brokers = append(o.Brokers, audit.Broker{Key: key, Tenant: cmp.Or(tenant, keys.DefaultTenant)})
 	}
 	for _, text := range f.audit.labels {
 		key, value, _ := strings.Cut(text, "=")

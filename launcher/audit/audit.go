@@ -29,7 +29,7 @@ type Options struct {
 	SimRoots []*x509.Certificate
 	// Brokers are trusted for the time and for secrets' versions. One of them must
 	// have released a secret to the run.
-	Brokers []manifest.Bytes32
+	Brokers []Broker
 	// At replaces the time of the run.
 	At time.Time
 	// Attach may add collateral, such as a later revocation list.
@@ -252,6 +252,9 @@ func (a *audit) noteLimits() {
 	}
 	if a.manifest.Interactive {
 		a.note("the run was interactive: what its owner sent later is not in the manifest, and is vouched for by the agent alone")
+	}
+	if len(a.manifest.Network.Roots) > 0 {
+		a.note("the run trusted TLS roots of its owner's choosing: whoever holds their keys could, with the host, read and forge its traffic")
 	}
 	if n := a.receipt.Command.Signals; n > 0 {
 		a.note(fmt.Sprintf("the owner signalled the workload (%d), which may have cut its work short", n))

@@ -87,10 +87,10 @@ func newRun(t *testing.T, platform attest.Platform) *run {
 	for _, f := range must((&attest.Verifier{SimRoots: r.SimRoots, Now: func() time.Time { return at }}).Verify(t.Context(), evidence)).Collateral {
 		r.FromOwner.Collateral = append(r.FromOwner.Collateral, f.Data)
 	}
-	r.record = wire.Record{Time: at, Manifest: digest, Guest: guest, Secrets: []wire.Released{{Name: "salt", Version: 3}}}
+	r.record = wire.Record{Tenant: "clinic", Time: at, Manifest: digest, Guest: guest, Secrets: []wire.Released{{Name: "salt", Version: 3}}}
 	r.release()
 
-	r.Policy, r.Brokers, r.Labels = policies.Baseline(true), []manifest.Bytes32{broker}, map[string]string{"case": "17"}
+	r.Policy, r.Brokers, r.Labels = policies.Baseline(true), []Broker{{broker, "clinic"}}, map[string]string{"case": "17"}
 	r.Disclosure = &receipt.Disclosure{Version: 1, Manifest: digest, Openings: d, Files: list.Files()}
 	r.Inputs, r.Stdout = []Input{{r.path("in"), "data.csv"}}, r.path("stdout")
 	return r
@@ -151,7 +151,8 @@ func TestVerify(t *testing.T) {
 		"another guest's record":     {func(r *run) { r.record.Guest[0]++; r.release() }, "releases: none by"},
 		"another manifest's record":  {func(r *run) { r.record.Manifest[0]++; r.release() }, "releases: none by"},
 		"a forged record":            {func(r *run) { _, r.brokerKey = newKey(); r.release() }, "releases: none by"},
-		"the owner's own broker":     {func(r *run) { r.Brokers[0][0]++ }, "broker: none of them"},
+		"the owner's own broker":     {func(r *run) { r.Brokers[0].Key[0]++ }, "broker: none of them"},
+		"another tenant's record":    {func(r *run) { r.record.Tenant = "analyst"; r.release() }, "broker: "},
 		"collateral stale by broker": {func(r *run) { r.record.Time = r.record.Time.AddDate(40, 0, 0); r.release() }, "cert_validity: "},
 		"collateral stale by --at":   {func(r *run) { r.At = r.record.Time.AddDate(40, 0, 0) }, "cert_validity: "},
 		"a policy that held then":    {expiring, ""},

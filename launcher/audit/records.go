@@ -8,6 +8,19 @@ import (
 	"github.com/cloister/cloister/guest/wire"
 )
 
+// A Broker is one tenant of a key broker. Its tenants share its key, and any of
+// them can give a secret any name.
+type Broker struct {
+	Key    manifest.Bytes32
+	Tenant string
+}
+
+func (b Broker) String() string { return b.Key.String() + "/" + b.Tenant }
+
+func (a *audit) pins(r *wire.Record) bool {
+	return slices.Contains(a.Brokers, Broker{r.Broker, r.Tenant})
+}
+
 // records are what the manifest's brokers signed for this very guest. Anyone can
 // be a broker, the owner included, so only a pinned one is believed.
 type records struct {
@@ -33,7 +46,7 @@ func (a *audit) readRecords() {
 		}
 		if record := r.found[broker]; record == nil {
 			r.faults = append(r.faults, fmt.Sprintf("none by %s for this guest", broker))
-		} else if slices.Contains(a.Brokers, broker) && (r.pinned == nil || record.Time.After(r.pinned.Time)) {
+		} else if a.pins(record) && (r.pinned == nil || record.Time.After(r.pinned.Time)) {
 			r.pinned = record
 		}
 	}
@@ -49,6 +62,11 @@ func (a *audit) judgeRecords() {
 		return
 	}
 	ok, faults := "", []string{"none of them released anything to this run"}
+	for _, b := range a.Brokers {
+		if record := r.found[b.Key]; record != nil {
+			faults = []string{fmt.Sprintf("%.12s released to it as the tenant %.64q", b.Key, record.Tenant)}
+		}
+	}
 	if r.pinned != nil {
 		ok, faults = fmt.Sprintf("%.12s released at %s", r.pinned.Broker, stamp(r.pinned.Time)), nil
 	}

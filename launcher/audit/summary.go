@@ -2,7 +2,6 @@ package audit
 
 import (
 	"encoding/json"
-	"slices"
 	"time"
 
 	"github.com/cloister/cloister/attest"
@@ -103,7 +102,7 @@ func (a *audit) summary() *Summary {
 	for _, broker := range a.manifest.Brokers() {
 		if r := a.records.found[broker]; r != nil {
 			for _, secret := range r.Secrets {
-				s.Secrets = append(s.Secrets, Secret{secret, broker, slices.Contains(a.Brokers, broker), r.Tenant, r.LogIndex})
+				s.Secrets = append(s.Secrets, Secret{secret, broker, a.pins(r), r.Tenant, r.LogIndex})
 			}
 		}
 	}

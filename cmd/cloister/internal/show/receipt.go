@@ -3,6 +3,7 @@ package show
 import (
 	"bytes"
 	"cmp"
+	"crypto/sha256"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -98,7 +99,13 @@ func (r *rows) job(m *manifest.Manifest) {
 	} else {
 		r.add("command", "the image's")
 	}
+	if m.SkipEntrypoint {
+		r.add("", "in place of the image's entrypoint")
+	}
 	r.add("workdir", m.WorkDir)
+	for _, dir := range m.Writable {
+		r.add("writable", strconv.Quote(dir))
+	}
 	for _, v := range m.Env {
 		r.add("variable", strconv.Quote(v.Name))
 	}
@@ -108,6 +115,14 @@ func (r *rows) job(m *manifest.Manifest) {
 	for _, e := range m.Egress {
 		r.add("allowed", fmt.Sprintf("%s:%d%s", e.Host, e.Port, hostVisible(e.HostVisible)))
 	}
+	for _, root := range m.Network.Roots {
+		r.add("TLS root", fmt.Sprintf("sha256:%x, of the owner's choosing", sha256.Sum256(root)))
+	}
+	for _, c := range m.Network.Credentials {
+		r.add("credential", fmt.Sprintf("%q, as %s to %s", c.Secret, c.Header, c.Host))
+	}
+	r.add("pip index", m.Network.Packages.Pip.URL)
+	r.add("npm index", m.Network.Packages.NPM.URL)
 	for _, recipient := range m.Recipients {
 		r.add("recipient", fmt.Sprintf("%.70s", recipient))
 	}
@@ -130,7 +145,7 @@ func secretText(m *manifest.Manifest, s audit.Secret) string {
 	if s.Vouched {
 		trust = fmt.Sprintf("pinned, entry %d of its log", s.LogIndex)
 	}
-	return fmt.Sprintf("%s version %d, from broker %.12s (%s)", strings.TrimSpace(fmt.Sprintf("%q %.20s", s.Name, s.Kind)), s.Version, s.Broker, trust)
+	return fmt.Sprintf("%s version %d, from tenant %.64q of broker %.12s (%s)", strings.TrimSpace(fmt.Sprintf("%q %.20s", s.Name, s.Kind)), s.Version, s.Tenant, s.Broker, trust)
 }
 
 func (r *rows) ending(s *audit.Summary) {

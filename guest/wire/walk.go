@@ -8,6 +8,7 @@ import (
 	"os"
 	"path"
 	"slices"
+	"syscall"
 
 	"github.com/cloister/cloister/attest/manifest"
 )
@@ -47,11 +48,11 @@ func Walk(name string, visit Visitor) error {
 	case err != nil:
 		return err
 	case info.Mode().IsRegular():
-		return visitFile(".", func(string) (*os.File, error) { return os.Open(name) }, visit)
+		return visitFile(".", func(_ string, flags int, mode fs.FileMode) (*os.File, error) { return os.OpenFile(name, flags, mode) }, visit)
 	case !info.IsDir():
 		return errors.New("not a regular file or a folder")
 	}
-	root, err := os.OpenRoot(name)
+	root, err := os.OpenRoot(name + "/.") // which fails at once on a pipe
 	if err != nil {
 		return err
 	}
@@ -89,7 +90,7 @@ func walkEntry(dir *os.Root, at string, depth int, visit Visitor) error {
 	case len(at) > maxPath || depth > maxDepth:
 		return visit(Entry{Kind: Skipped, Path: at, Target: "its path is too long or too deep"}, nil)
 	case info.Mode().IsRegular():
-		return visitFile(at, dir.Open, visit)
+		return visitFile(at, dir.OpenFile, visit)
 	case info.Mode()&fs.ModeSymlink != 0:
 		target, err := dir.Readlink(name)
 		if err != nil {
@@ -99,7 +100,7 @@ func walkEntry(dir *os.Root, at string, depth int, visit Visitor) error {
 	case !info.IsDir():
 		return visit(Entry{Kind: Skipped, Path: at, Target: "it is not a file, folder or link"}, nil)
 	}
-	sub, err := dir.OpenRoot(name)
+	sub, err := dir.OpenRoot(name + "/.")
 	if err != nil {
 		return err
 	}
@@ -107,8 +108,9 @@ func walkEntry(dir *os.Root, at string, depth int, visit Visitor) error {
 	return walkFolder(sub, at, depth, visit)
 }
 
-func visitFile(at string, open func(string) (*os.File, error), visit Visitor) error {
-	f, err := open(path.Base(at))
+func visitFile(at string, open func(string, int, fs.FileMode) (*os.File, error), visit Visitor) error {
+	// A live workload can put a pipe in a file's place, whose opening would wait for ever.
+	f, err := open(path.Base(at), os.O_RDONLY|syscall.O_NONBLOCK, 0)
 	if err != nil {
 		return err
 	}
@@ -116,6 +118,9 @@ func visitFile(at string, open func(string) (*os.File, error), visit Visitor) er
 	info, err := f.Stat()
 	if err != nil {
 		return err
+	}
+	if !info.Mode().IsRegular() {
+		return fmt.Errorf("%s changed while it was being read", f.Name())
 	}
 	e := Entry{Kind: manifest.File, Path: at, Size: info.Size()}
 	if info.Mode()&0o100 != 0 {

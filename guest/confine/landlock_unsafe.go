@@ -11,9 +11,10 @@ import (
 	"github.com/cloister/cloister/guest/internal/sys"
 )
 
-// Landlock's rights.
+// Landlock's rights. Truncation is left to the mounts: to handle it, Landlock must
+// walk the path of every file that is opened, even for reading.
 const (
-	writeFiles  = unix.LANDLOCK_ACCESS_FS_WRITE_FILE | unix.LANDLOCK_ACCESS_FS_TRUNCATE
+	writeFiles  = unix.LANDLOCK_ACCESS_FS_WRITE_FILE
 	makeDevices = unix.LANDLOCK_ACCESS_FS_MAKE_CHAR | unix.LANDLOCK_ACCESS_FS_MAKE_BLOCK
 	changeAll   = writeFiles | unix.LANDLOCK_ACCESS_FS_REMOVE_DIR | unix.LANDLOCK_ACCESS_FS_REMOVE_FILE |
 		unix.LANDLOCK_ACCESS_FS_MAKE_DIR | unix.LANDLOCK_ACCESS_FS_MAKE_REG | unix.LANDLOCK_ACCESS_FS_MAKE_SOCK |

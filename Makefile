@@ -42,11 +42,13 @@ test-kvm:
 	@test/install.sh $(RUN_PACKAGES) busybox cpio xz-utils
 	go test -v -count=1 -timeout 60m -tags kvm -run '^TestKVM$$' ./test
 
+BENCH = go test -run '^$$' -timeout 90m -bench
 bench:
-	@test/install.sh $(RUN_PACKAGES) cpio postgresql
-	go test -run '^$$' -bench ColdRun -benchtime 15x -timeout 30m ./test
-	go test -run '^$$' -bench Releases -benchtime 10000x ./keys
-	go test -run '^$$' -bench Gigabyte -benchtime 1x -timeout 30m ./test
+	@test/install.sh $(TEST_PACKAGES) bubblewrap runsc
+	$(BENCH) 'ColdRun|RestoredRun' -benchtime 15x ./test
+	$(BENCH) 'Exec$$|IdleMemory|Seal$$' -benchtime 5x ./test
+	$(BENCH) 'ManySandboxes|Download|Confinement|Gigabyte|SealMemory|Scratch' -benchtime 1x ./test
+	$(BENCH) Releases -benchtime 10000x ./keys
 
 LINT = $(or $(shell command -v golangci-lint),bin/golangci-lint)
 lint: $(LINT)

@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -85,6 +86,8 @@ type agent struct {
 	signing    ed25519.PrivateKey
 	encryption hpke.PrivateKey
 	public     wire.Keys
+	// greeting counts the connections that are being attested.
+	greeting atomic.Int32
 }
 
 func newAgent(attester attester) (*agent, error) {

@@ -52,6 +52,7 @@ func (s *session) openSandbox(spec confine.Spec, closeNetwork func()) (resumer, 
 			return nil, err
 		}
 	}
+	go b.tellIdleness()
 	// Finishing replaces s.conn, so the first connection is served through a copy.
 	go func(first *session) { _ = b.resume(first) }(&session{secure: s.secure, conn: s.conn})
 	return b, nil

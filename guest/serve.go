@@ -72,6 +72,8 @@ func (a *agent) serveAgain(connections net.Listener, run resumer) error {
 
 // greet returns nil for anyone but the owner, who has then been told why.
 func (a *agent) greet(raw net.Conn) *session {
+	a.greeting.Add(1)
+	defer a.greeting.Add(-1)
 	secure := tls.Server(raw, a.tls)
 	conn := wire.NewConn(secure)
 	s, err := a.admit(secure, conn)

@@ -42,6 +42,9 @@ type Job struct {
 	// TTL is how long a VM is kept that outlives this process. It defaults to
 	// DefaultTTL more than the timeout. Run ignores it.
 	TTL time.Duration
+	// Standby stops a sandbox that has been idle for so long, until its next use.
+	// Zero means never. Only Start heeds it.
+	Standby time.Duration
 	// Writable lists more folders that the workload may change.
 	Writable []string
 	// Network says where the workload may connect. The zero value is nowhere.

@@ -45,6 +45,8 @@ type Kept struct {
 	Expires   time.Time         `json:"expires"`
 	// Runner is the Client.RunnerName of whoever started it.
 	Runner string `json:"runner,omitempty"`
+	// State is empty, unless the caller fills in what [Client.State] says.
+	State host.State `json:"state,omitempty"`
 }
 
 // A ticket is all that an owner needs to return to a guest. Whoever has it is the owner.

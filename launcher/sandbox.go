@@ -22,6 +22,8 @@ import (
 type Sandbox struct {
 	sb  *sandbox
 	mux *yamux.Session
+	// paused says that Pause was called, and no Resume seen since.
+	paused atomic.Bool
 
 	mu     sync.Mutex // guards id
 	id     string
@@ -37,7 +39,7 @@ type Sandbox struct {
 // unless it is kept. The Result tells how far the start got, as Run's does.
 func (c *Client) Start(ctx context.Context, job Job) (s *Sandbox, r *Result, err error) {
 	if r, err = c.place(ctx, &job); err == nil {
-		s, err = c.start(ctx, job, r)
+		s, err = c.startLasting(ctx, job, r)
 	}
 	return s.settle(r, err)
 }
@@ -146,6 +148,9 @@ func (s *Sandbox) ask(ctx context.Context, job Job, request wire.Request, exchan
 }
 
 func (s *Sandbox) call(job Job, request wire.Request) (*sandbox, error) {
+	if err := s.checkPaused(); err != nil {
+		return nil, err
+	}
 	stream, err := s.mux.Open()
 	if err != nil {
 		return nil, errSandboxGone

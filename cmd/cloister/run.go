@@ -21,7 +21,7 @@ type runFlags struct {
 	policy, out, report, fault, vmm, accel string
 	// lasting says that the VM outlives this process, and idle that it needs no command.
 	lasting, idle bool
-	ttl           time.Duration
+	ttl, standby  time.Duration
 	cold          bool
 	receipt       receiptFlags
 	host          hostFlags
@@ -64,6 +64,9 @@ func (f *runFlags) add(cmd *cobra.Command) {
 	flags.StringVar(&f.vmm, "vmm", "", "run the VM in `VMM`: qemu, or firecracker for a simulated platform (default: qemu)")
 	flags.BoolVar(&f.cold, "cold", false, "boot the VM, where a simulated one would be restored from a snapshot")
 	flags.DurationVar(&f.ttl, "ttl", 0, "discard a sandbox or a detached run and its results after `DURATION` (default: 24h more than --timeout)")
+	if f.idle {
+		flags.DurationVar(&f.standby, "standby", 0, "stop the sandbox's processors once it has been idle for `DURATION`, until its next use (default: never)")
+	}
 	f.receipt.add(flags)
 	f.host.add(flags)
 	f.gateway.add(flags)
@@ -108,7 +111,7 @@ func (f *runFlags) runJob(command []string) (launcher.Job, error) {
 	if f.ttl != 0 && !f.lasting {
 		return job, withHint(errors.New("--ttl is for a run with --detach"), "--timeout bounds the workload's time")
 	}
-	job.OutDir, job.Fault, job.TTL = f.out, host.Fault(f.fault), f.ttl
+	job.OutDir, job.Fault, job.TTL, job.Standby = f.out, host.Fault(f.fault), f.ttl, f.standby
 	if err := f.receipt.apply(&job); err != nil {
 		return job, err
 	}
@@ -153,6 +156,8 @@ func explanation(result *launcher.Result, err error) error {
 	switch {
 	case errors.Is(err, launcher.ErrNoPlatform):
 		return withHint(err, "--simulate runs the same steps in a plain VM, which hides nothing from the host; \"cloister doctor\" says what this machine lacks")
+	case errors.Is(err, host.ErrPaused):
+		return withHint(host.ErrPaused, `"cloister sandbox resume ID" lets it go on`)
 	case errors.Is(err, remote.ErrBusy):
 		return withHint(err, "--host-wait 10m waits for room")
 	case err == nil && result.Detail != "":

@@ -68,7 +68,12 @@ func (f *hostFlags) reconnect(client *launcher.Client, runnerName string) error 
 	}
 	if f.host != "" {
 		return f.connect(client, f.host, f.tokenFile)
-	} else if name, ok := strings.CutPrefix(runnerName, privatePrefix); ok {
+	}
+	return f.connectNamed(client, runnerName)
+}
+
+func (f *hostFlags) connectNamed(client *launcher.Client, runnerName string) error {
+	if name, ok := strings.CutPrefix(runnerName, privatePrefix); ok {
 		return connectPrivate(client, name, nil)
 	} else if filepath.IsAbs(runnerName) {
 		return f.connect(client, runnerName, f.tokenFile)

@@ -101,14 +101,14 @@ func sandboxListCommand() *cobra.Command {
 		Example: "  cloister sandbox ls --json",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			all, err := newClient().Kept()
+			all, err := listKept(cmd.Context())
 			if err != nil {
 				return err
 			} else if asJSON {
 				return writeJSON(cmd.OutOrStdout(), all)
 			}
 			table := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 2, ' ', 0)
-			_, _ = fmt.Fprintln(table, "ID\tKIND\tPLATFORM\tENDS\tCOMMAND")
+			_, _ = fmt.Fprintln(table, "ID\tKIND\tSTATE\tPLATFORM\tENDS\tCOMMAND")
 			for _, k := range all {
 				kind, platform := "run", string(k.Platform)
 				if k.Sandbox {
@@ -118,7 +118,7 @@ func sandboxListCommand() *cobra.Command {
 					platform += " (simulated)"
 				}
 				command := strings.Join(strings.Fields(strings.Join(k.Command, " ")), " ")
-				_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%.50s\n", k.ID, kind, platform, k.Expires.Local().Format(time.DateTime), printable(command))
+				_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%.50s\n", k.ID, kind, k.State, platform, k.Expires.Local().Format(time.DateTime), printable(command))
 			}
 			return table.Flush()
 		},

@@ -107,6 +107,32 @@ var conformance = map[string]func(subject){
 		s.wantGone(processes)
 	},
 
+	"pauses, and goes on": func(s subject) {
+		sandbox, _, err := s.client.Start(s.Context(), launcher.Job{Platform: attest.SimSNP, Limits: launcher.Limits{Memory: 256 << 20}})
+		check(s.T, err)
+		defer sandbox.Close()
+		processes := descendants(os.Getpid())
+		pause := func() {
+			check(s.T, sandbox.Pause(s.Context()))
+			for _, pid := range processes {
+				if !eventually(func() bool { return strings.Contains(procFile(pid, "status"), "\nState:\tT") }) {
+					s.Errorf("%q runs on", procFile(pid, "cmdline"))
+				}
+			}
+		}
+		if pause(); len(s.files()) > 0 {
+			s.Errorf("a paused VM has files: %v", s.files())
+		}
+		check(s.T, sandbox.Resume(s.Context()))
+		result, err := sandbox.Exec(s.Context(), launcher.Command{Args: []string{"true"}})
+		if err != nil || result.ExitStatus != 0 {
+			s.Errorf("after a pause: %+v, %v", result, err)
+		}
+		pause()
+		sandbox.Close()
+		s.wantGone(processes)
+	},
+
 	"an agent that cannot start says why": func(s subject) {
 		s.spec.Cmdline = strings.ReplaceAll(s.spec.Cmdline, "cloister.platform", "cloister.other")
 		_, err := s.local.Launch(s.Context(), s.spec)

@@ -101,7 +101,7 @@ func (l *Local) Launch(ctx context.Context, spec Spec) (VM, error) {
 		vm.Destroy()
 		return nil, err
 	}
-	go l.serveGuest(vm.mux, spec, simulator)
+	go l.serveGuest(vm.mux, spec, simulator, vm.link)
 	return vm, nil
 }
 
@@ -133,6 +133,7 @@ func (l *Local) bootFastest(ctx context.Context, spec Spec) (*localVM, error) {
 
 type localVM struct {
 	machine    vmm.Machine
+	link       *switchedLink
 	mux        *yamux.Session
 	vmm, accel string
 	restored   bool
@@ -146,12 +147,13 @@ func boot(ctx context.Context, monitor string, c vmm.Config) (*localVM, error) {
 	if err != nil {
 		return nil, err
 	}
-	mux, err := wire.Multiplex(&guardedLink{Conn: link}, true)
+	switched := newSwitchedLink(link, machine.Suspend)
+	mux, err := wire.Multiplex(&guardedLink{Conn: switched}, true)
 	if err != nil {
 		machine.Kill()
 		return nil, err
 	}
-	return &localVM{machine: machine, mux: mux, vmm: monitor, accel: c.Accel, restored: c.From != nil}, nil
+	return &localVM{machine: machine, link: switched, mux: mux, vmm: monitor, accel: c.Accel, restored: c.From != nil}, nil
 }
 
 // A startError is a failure from before the guest ran.
@@ -217,6 +219,9 @@ func sendStart(link net.Conn, restored bool) error {
 var ErrDiedBooting = errors.New("the guest died while booting")
 
 func (v *localVM) Dial() (net.Conn, error) {
+	if state, _, _ := v.link.now(); state == Paused {
+		return nil, ErrPaused
+	}
 	if v.mux.NumStreams() >= maxStreams {
 		return nil, errors.New("the guest has left too many connections open")
 	}

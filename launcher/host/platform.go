@@ -47,6 +47,6 @@ func (l *Local) launchMeasured(ctx context.Context, spec Spec) (VM, error) {
 	if err != nil {
 		return nil, err
 	}
-	go l.serveGuest(vm.mux, spec, nil)
+	go l.serveGuest(vm.mux, spec, nil, vm.link)
 	return vm, nil
 }

@@ -73,8 +73,10 @@ type rigged struct {
 }
 
 func (m rigged) Link() (net.Conn, error) { return m.link, nil }
-func (m rigged) Failure() error          { return nil }
-func (m rigged) Kill()                   { _ = m.link.Close() }
+func (rigged) Suspend(bool) error        { return nil }
+
+func (m rigged) Failure() error { return nil }
+func (m rigged) Kill()          { _ = m.link.Close() }
 
 func (m rigged) Save(context.Context) (*vmm.Saved, error) {
 	if m.rig.saving(); m.rig.fail == "save" {
@@ -235,7 +237,7 @@ func TestAGuestThatFloodsItsLinkIsDropped(t *testing.T) {
 			mux, err := wire.Multiplex(&guardedLink{Conn: near}, true)
 			must(t, err)
 			defer func() { _ = mux.Close() }()
-			go new(Local).serveGuest(mux, Spec{}, nil)
+			go new(Local).serveGuest(mux, Spec{}, nil, nil)
 			go func() { _, _ = io.Copy(io.Discard, far) }()
 			for i := 0; i < map[bool]int{true: 30000, false: 3000}[test.dropped] && err == nil; i++ {
 				_, err = io.Copy(far, bytes.NewReader(test.frame(i)))

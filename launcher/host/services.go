@@ -20,7 +20,7 @@ const maxRequests = 512
 const maxStreams = 2 * maxRequests
 
 // serveGuest answers the agent's requests until its link closes. simulator may be nil.
-func (l *Local) serveGuest(requests net.Listener, spec Spec, simulator *simulator) {
+func (l *Local) serveGuest(requests net.Listener, spec Spec, simulator *simulator, link *switchedLink) {
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
 	var signing sync.Mutex // a guest gets one core's worth of signatures
@@ -52,6 +52,8 @@ func (l *Local) serveGuest(requests net.Listener, spec Spec, simulator *simulato
 				_ = simulator.answer(conn) // the agent tells its owner that it got no evidence
 			case service[0] == wire.ServiceEgress:
 				egress.serve(ctx, conn)
+			case service[0] == wire.ServiceIdle:
+				link.serveIdle(ctx, conn)
 			}
 		}()
 	}

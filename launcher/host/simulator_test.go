@@ -32,7 +32,7 @@ func TestTheSimulatorAnswersOnlyWhatItShould(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer func() { _ = listener.Close() }()
-	go new(Local).serveGuest(listener, Spec{}, s)
+	go new(Local).serveGuest(listener, Spec{}, s, nil)
 	ask := func(request []byte) []byte {
 		conn, err := net.DialTCP("tcp", nil, listener.Addr().(*net.TCPAddr))
 		if err != nil {

@@ -95,11 +95,12 @@ func (r *launchRequest) spec() host.Spec {
 
 type status struct {
 	// VMM and Accel are empty while the VM boots.
-	VMM      string `json:"vmm,omitempty"`
-	Accel    string `json:"accel,omitempty"`
-	Restored bool   `json:"restored,omitempty"`
-	Kept     bool   `json:"kept,omitempty"`
-	GraceMS  int64  `json:"grace_ms"`
+	VMM      string     `json:"vmm,omitempty"`
+	Accel    string     `json:"accel,omitempty"`
+	Restored bool       `json:"restored,omitempty"`
+	Kept     bool       `json:"kept,omitempty"`
+	GraceMS  int64      `json:"grace_ms"`
+	State    host.State `json:"state,omitempty"`
 }
 
 type keepRequest struct {
@@ -128,6 +129,7 @@ const (
 	codeUnauthenticated code = "unauthenticated"
 	codeForbidden       code = "forbidden"
 	codeNotFound        code = "not_found"
+	codePaused          code = "paused"
 	codeMissing         code = "missing_files"
 	// codeBusy may pass when other VMs have ended, and codeTooLarge never will.
 	codeBusy     code = "busy"
@@ -143,7 +145,7 @@ var statuses = map[code]int{
 	codeInvalid: http.StatusBadRequest, codeUnauthenticated: http.StatusUnauthorized, codeForbidden: http.StatusForbidden,
 	codeNotFound: http.StatusNotFound, codeMissing: http.StatusConflict, codeBusy: http.StatusServiceUnavailable,
 	codeTooLarge: http.StatusUnprocessableEntity, codeLater: http.StatusTooManyRequests, codeStopping: http.StatusServiceUnavailable,
-	codeDied: http.StatusBadGateway, codeFailed: http.StatusInternalServerError,
+	codeDied: http.StatusBadGateway, codeFailed: http.StatusInternalServerError, codePaused: http.StatusConflict,
 }
 
 // A refusal is the body of every answer that is not a success.
@@ -160,7 +162,7 @@ func refuse(c code, format string, args ...any) *refusal {
 func (r *refusal) Error() string { return r.Message }
 
 func (r *refusal) Unwrap() error {
-	return map[code]error{codeNotFound: host.ErrNotFound, codeDied: host.ErrDiedBooting, codeBusy: ErrBusy}[r.Code]
+	return map[code]error{codeNotFound: host.ErrNotFound, codeDied: host.ErrDiedBooting, codeBusy: ErrBusy, codePaused: host.ErrPaused}[r.Code]
 }
 
 func lazyPattern(pattern string) func() *regexp.Regexp {

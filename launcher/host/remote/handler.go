@@ -27,6 +27,7 @@ func (s *Server) routes() http.Handler {
 	routes.Handle("GET /v1/vms/{vm}", s.guard("status", answer(s.status)))
 	routes.Handle("DELETE /v1/vms/{vm}", s.guard("remove", answer(s.remove)))
 	routes.Handle("PUT /v1/vms/{vm}/keep", s.guard("keep", answer(s.keep)))
+	routes.Handle("PUT /v1/vms/{vm}/state", s.guard("state", answer(s.setState)))
 	routes.Handle("PUT /v1/vms/{vm}/streams/{stream}", s.guard("open", s.attach))
 	routes.Handle("POST /v1/vms/{vm}/streams/{stream}", s.guard("resume", s.attach))
 	return routes

@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/cloister/cloister/launcher/host"
 	"github.com/cloister/cloister/launcher/host/remote/internal/resume"
 )
 
@@ -103,12 +104,11 @@ func (s *Server) checkStream(c caller, v *vm, id streamID) error {
 	} else if !idPattern().MatchString(id.stream) {
 		return refuse(codeInvalid, "a stream's id is 16 hex digits")
 	}
-	select {
-	case <-v.booted:
-		return v.failure
-	default:
-		return refuse(codeInvalid, "the VM has not booted yet")
+	guest, err := v.ready()
+	if err == nil && stateOf(v.ctx, guest) == host.Paused {
+		return errPaused
 	}
+	return err
 }
 
 func (s *Server) hold(ctx context.Context, v *vm, st *stream) {

@@ -202,6 +202,7 @@ func (s *Server) status(r *http.Request, c caller, _ none) (status, error) {
 	case <-v.booted:
 		if v.failure == nil {
 			now.VMM, now.Accel, now.Restored = v.guest.VMM(), v.guest.Accel(), host.Restored(v.guest)
+			now.State = stateOf(r.Context(), v.guest)
 		}
 		return now, v.failure
 	case <-time.After(poll):

@@ -99,6 +99,8 @@ type Machine interface {
 	Link() (net.Conn, error)
 	// Save stops a Template for good. The caller closes the result's file.
 	Save(ctx context.Context) (*Saved, error)
+	// Suspend stops the machine where it stands, or lets it go on.
+	Suspend(stopped bool) error
 	// Failure explains a broken link. It returns nil if the VMM itself did not fail.
 	Failure() error
 	// Kill returns when the machine and its files are gone. It may be called more

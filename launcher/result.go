@@ -14,6 +14,7 @@ import (
 	"github.com/cloister/cloister/attest/receipt"
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/keys"
+	"github.com/cloister/cloister/launcher/host"
 	"github.com/cloister/cloister/policies"
 )
 
@@ -91,6 +92,8 @@ type Result struct {
 
 	Phases Phases `json:"phases_ms"`
 	Usage  Usage  `json:"usage"`
+	// HostUsage is the whole VM's, up to the end of the run.
+	HostUsage host.Usage `json:"host_usage,omitzero"`
 
 	phase *int64 // the one being timed
 	since time.Time

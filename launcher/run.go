@@ -151,6 +151,7 @@ func (sb *sandbox) finish(ctx context.Context, r *Result) error {
 	if err := sb.account(ctx, exit, r); err != nil {
 		return fmt.Errorf("account: %w", err)
 	}
+	r.meter(ctx, sb.vm)
 	return nil
 }
 

@@ -57,4 +57,11 @@ func TestStandby(t *testing.T) {
 	}
 	check(t, sandbox.Resume(t.Context()))
 	shell(t, sandbox, "true")
+
+	// The host's meter tells time that passed from time that was worked.
+	result, err := sandbox.Finish(t.Context(), launcher.Collection{})
+	check(t, err)
+	if u := result.HostUsage; u.CPUMillis == 0 || u.CPUMillis >= u.WallMillis {
+		t.Errorf("the host metered %+v", u)
+	}
 }

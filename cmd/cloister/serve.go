@@ -77,7 +77,7 @@ and images. It writes JSON Lines to standard error, and the first line has its U
 	flags.DurationVar(&f.options.Drain, "drain", 25*time.Second, "let VMs go on for `DURATION` after a signal to stop")
 	flags.BoolVar(&f.cold, "cold", false, "boot every VM, and keep no snapshots")
 	f.add(flags)
-	cmd.AddCommand(serveInitCommand(), serveTenantCommand(), serveTokenCommand(), serveRootsCommand(), servePrivateCommand())
+	cmd.AddCommand(serveInitCommand(), serveTenantCommand(), serveTokenCommand(), serveRootsCommand(), serveUsageCommand(), servePrivateCommand())
 	return withRunnerHome(cmd, f.run)
 }
 

@@ -98,6 +98,9 @@ var conformance = map[string]func(subject){
 		if want := "2\n1\n" + s.spec.Cmdline; !strings.HasPrefix(stderr.String(), want) || strings.Contains(stderr.String(), "root=") {
 			s.Errorf("the guest saw %q, want %q", &stderr, want)
 		}
+		if u := result.HostUsage; u.CPUMillis < 100 || u.WallMillis < 100 || u.PeakMemory < 32<<20 || min(u.BytesIn, u.BytesOut) < int64(len(input)) {
+			s.Errorf("the host metered %+v", u)
+		}
 		if result.VMM != s.local.VMM || result.Accel != s.local.Accel {
 			s.Errorf("reported %s with %s", result.VMM, result.Accel)
 		}

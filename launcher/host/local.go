@@ -135,25 +135,32 @@ type localVM struct {
 	machine    vmm.Machine
 	link       *switchedLink
 	mux        *yamux.Session
+	maxStreams int
 	vmm, accel string
 	restored   bool
+	began      time.Time
+	// hidden is the memory of an encrypted guest, which is not part of its VMM's.
+	hidden int64
 	// measure tells what a simulated guest booted.
 	measure func() (measure.Measurement, error)
 }
 
 // boot starts a VM, cold or as a copy, and returns when its agent can be dialled.
 func boot(ctx context.Context, monitor string, c vmm.Config) (*localVM, error) {
+	v := &localVM{vmm: monitor, accel: c.Accel, restored: c.From != nil, began: time.Now()}
+	if c.Platform.Confidential() {
+		v.hidden = c.Memory
+	}
 	machine, link, err := awaitAgent(ctx, monitor, c)
 	if err != nil {
 		return nil, err
 	}
-	switched := newSwitchedLink(link, machine.Suspend)
-	mux, err := wire.Multiplex(&guardedLink{Conn: switched}, true)
-	if err != nil {
+	v.machine, v.link, v.maxStreams = machine, newSwitchedLink(link, machine.Suspend), maxStreams(c.Memory)
+	if v.mux, err = wire.Multiplex(&guardedLink{Conn: v.link}, true); err != nil {
 		machine.Kill()
 		return nil, err
 	}
-	return &localVM{machine: machine, link: switched, mux: mux, vmm: monitor, accel: c.Accel, restored: c.From != nil}, nil
+	return v, nil
 }
 
 // A startError is a failure from before the guest ran.
@@ -222,7 +229,7 @@ func (v *localVM) Dial() (net.Conn, error) {
 	if state, _, _ := v.link.now(); state == Paused {
 		return nil, ErrPaused
 	}
-	if v.mux.NumStreams() >= maxStreams {
+	if v.mux.NumStreams() >= v.maxStreams {
 		return nil, errors.New("the guest has left too many connections open")
 	}
 	return v.mux.Open()

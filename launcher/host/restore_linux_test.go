@@ -75,6 +75,8 @@ type rigged struct {
 func (m rigged) Link() (net.Conn, error) { return m.link, nil }
 func (rigged) Suspend(bool) error        { return nil }
 
+func (rigged) Usage() vmm.Usage { return vmm.Usage{} }
+
 func (m rigged) Failure() error { return nil }
 func (m rigged) Kill()          { _ = m.link.Close() }
 

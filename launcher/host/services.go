@@ -12,12 +12,14 @@ import (
 	"github.com/cloister/cloister/guest/wire"
 )
 
-// maxRequests bounds what one hostile guest can have the host hold open.
-const maxRequests = 512
+// maxRequests bounds what one hostile guest can have the host hold open. Each
+// has buffers, which must stay in proportion to the memory that the guest was admitted
+// with. It is half as much again as an agent's connections to the network.
+func maxRequests(memory int64) int { return int(min(max(memory>>23, 32), 256)) * 3 / 2 }
 
 // maxStreams also counts those that only the host has closed, each of which may
 // still hold what the guest sent on it.
-const maxStreams = 2 * maxRequests
+func maxStreams(memory int64) int { return 2 * maxRequests(memory) }
 
 // serveGuest answers the agent's requests until its link closes. simulator may be nil.
 func (l *Local) serveGuest(requests net.Listener, spec Spec, simulator *simulator, link *switchedLink) {
@@ -25,13 +27,13 @@ func (l *Local) serveGuest(requests net.Listener, spec Spec, simulator *simulato
 	defer cancel()
 	var signing sync.Mutex // a guest gets one core's worth of signatures
 	egress := l.Gateway.open(spec.Egress)
-	slots := make(chan struct{}, maxRequests)
+	slots := make(chan struct{}, maxRequests(spec.Memory))
 	for {
 		conn, err := requests.Accept()
 		if err != nil {
 			return
 		}
-		if mux, ok := requests.(*yamux.Session); ok && mux.NumStreams() > maxStreams {
+		if mux, ok := requests.(*yamux.Session); ok && mux.NumStreams() > maxStreams(spec.Memory) {
 			_ = mux.Close()
 		}
 		select {

@@ -101,6 +101,7 @@ type status struct {
 	Kept     bool       `json:"kept,omitempty"`
 	GraceMS  int64      `json:"grace_ms"`
 	State    host.State `json:"state,omitempty"`
+	Usage    host.Usage `json:"usage,omitzero"`
 }
 
 type keepRequest struct {

@@ -66,6 +66,7 @@ func (s *Server) serveMetrics(w http.ResponseWriter, _ *http.Request) {
 	m.mu.Unlock()
 
 	vms, cpus, memory, scratch, streams, storage := series{}, series{}, series{}, series{}, series{}, series{}
+	started, cpu, wall, peak, in, out := series{}, series{}, series{}, series{}, series{}, series{}
 	if register, err := s.roster.current(); err == nil {
 		stored := s.store.usage()
 		s.mu.Lock()
@@ -74,6 +75,9 @@ func (s *Server) serveMetrics(w http.ResponseWriter, _ *http.Request) {
 			l, used := label("tenant", t.Name), a.used()
 			vms[l], cpus[l], memory[l], scratch[l] = float64(used.vms), float64(used.cpus), float64(used.memory), float64(used.scratch)
 			streams[l], storage[l] = float64(len(a.streams)), float64(stored[t.ID])
+			u := s.ledger.of(t.ID)
+			started[l], cpu[l], wall[l] = float64(u.VMs), float64(u.CPUMillis)/1000, float64(u.WallMillis)/1000
+			peak[l], in[l], out[l] = float64(u.PeakMemory), float64(u.BytesIn), float64(u.BytesOut)
 		}
 		s.mu.Unlock()
 	}
@@ -83,6 +87,12 @@ func (s *Server) serveMetrics(w http.ResponseWriter, _ *http.Request) {
 	family("scratch_bytes", "gauge", "Guests' scratch disks, by tenant.", scratch)
 	family("streams", "gauge", "Streams, by tenant.", streams)
 	family("storage_bytes", "gauge", "Uploaded files, by tenant.", storage)
+	family("used_vms_total", "counter", "VMs ever started, by tenant.", started)
+	family("used_cpu_seconds_total", "counter", "Time for which processors worked on VMs, by tenant.", cpu)
+	family("used_wall_seconds_total", "counter", "Time for which VMs existed, by tenant.", wall)
+	family("used_peak_memory_bytes", "gauge", "The most memory that one VM has used, by tenant.", peak)
+	family("used_in_bytes_total", "counter", "Bytes sent to guests, by tenant.", in)
+	family("used_out_bytes_total", "counter", "Bytes sent by guests, by tenant.", out)
 	w.Header().Set("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
 	_, _ = w.Write(b.Bytes())
 }

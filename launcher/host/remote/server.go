@@ -63,6 +63,7 @@ type Server struct {
 	store   *store // nil on a private runner, which reads its user's files in place
 	machine machine
 	metrics *metrics
+	ledger  ledger
 	log     *slog.Logger
 	// noise bounds what strangers can write to log.
 	noise  *rate.Limiter
@@ -94,7 +95,10 @@ func (h Home) Open(ctx context.Context, options Options) (*Server, error) {
 	if s.unlock, err = tryLock(ctx, h.path("serve.lock"), time.Second); err != nil {
 		return nil, fmt.Errorf("another server has the runner in %s: %w", h.Dir, err)
 	}
-	if s.store, err = openStore(h.path("files"), s.machine.freeDisk); err != nil {
+	if s.store, err = openStore(h.path("files"), s.machine.freeDisk); err == nil {
+		err = s.ledger.open(h)
+	}
+	if err != nil {
 		s.unlock()
 		return nil, err
 	}
@@ -171,6 +175,7 @@ func (s *Server) Serve(ctx context.Context, api, monitor net.Listener) error {
 	}
 	err = s.tend(ctx, failed)
 	s.endAll()
+	s.saveUsage()
 	last, cancel := context.WithTimeout(context.WithoutCancel(ctx), farewell)
 	defer cancel()
 	for _, server := range servers {
@@ -208,6 +213,7 @@ func (s *Server) tend(ctx context.Context, failed <-chan error) error {
 			s.mu.Unlock()
 		case <-ticker.C:
 			s.revoke()
+			s.saveUsage()
 		}
 		if s.finished() {
 			return nil

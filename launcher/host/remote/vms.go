@@ -151,30 +151,20 @@ func (s *Server) live(c caller, id string, v *vm, spec host.Spec) {
 	guest, err := s.options.Runner.Launch(v.ctx, spec)
 	v.guest, v.failure = guest, s.bootFailure(err)
 	close(v.booted)
-	var halted <-chan struct{}
 	if err != nil {
 		log.Warn("vm failed", "error", err.Error())
-	} else {
-		log.Info("vm started", "platform", spec.Platform, "manifest", spec.Manifest.String(), "cpus", spec.CPUs, "memory", spec.Memory,
-			"scratch", spec.Scratch, "vmm", guest.VMM(), "accel", guest.Accel(), "ms", time.Since(began).Milliseconds())
-		if watched, ok := guest.(interface{ Done() <-chan struct{} }); ok {
-			halted = watched.Done()
-		}
+		<-v.ctx.Done() // it stays for its client to hear why
+		s.metrics.ended("failed")
+		log.Info("vm ended", "reason", "failed", "ms", time.Since(began).Milliseconds())
+		return
 	}
-	// A VM that failed stays for its client to hear why.
-	select {
-	case <-v.ctx.Done():
-	case <-halted:
-		v.end(errHalted)
-	}
+	log.Info("vm started", "platform", spec.Platform, "manifest", spec.Manifest.String(), "cpus", spec.CPUs, "memory", spec.Memory,
+		"scratch", spec.Scratch, "vmm", guest.VMM(), "accel", guest.Accel(), "ms", time.Since(began).Milliseconds())
+	used := s.meter(c.Tenant, v)
+	guest.Destroy()
 	why, _ := errors.AsType[*ending](context.Cause(v.ctx))
-	word := "failed"
-	if err == nil {
-		guest.Destroy()
-		word = why.word
-	}
-	s.metrics.ended(word)
-	log.Info("vm ended", "reason", word, "ms", time.Since(began).Milliseconds())
+	s.metrics.ended(why.word)
+	log.Info("vm ended", "reason", why.word, "ms", time.Since(began).Milliseconds(), "usage", used)
 }
 
 func (s *Server) bootFailure(err error) error {
@@ -202,7 +192,7 @@ func (s *Server) status(r *http.Request, c caller, _ none) (status, error) {
 	case <-v.booted:
 		if v.failure == nil {
 			now.VMM, now.Accel, now.Restored = v.guest.VMM(), v.guest.Accel(), host.Restored(v.guest)
-			now.State = stateOf(r.Context(), v.guest)
+			now.State, now.Usage = stateOf(r.Context(), v.guest), usageOf(r.Context(), v.guest)
 		}
 		return now, v.failure
 	case <-time.After(poll):

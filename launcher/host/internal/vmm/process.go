@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"runtime"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/cloister/cloister/launcher/host/internal/jail"
@@ -18,6 +19,9 @@ type Process struct {
 	cmd    *exec.Cmd
 	output head
 	done   chan struct{} // closed once cmd is reaped
+
+	mu   sync.Mutex // guards used
+	used Usage
 }
 
 // Spawn starts cmd in cell. Messages call it name. It sets cmd's environment and

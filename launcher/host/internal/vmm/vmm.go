@@ -101,6 +101,7 @@ type Machine interface {
 	Save(ctx context.Context) (*Saved, error)
 	// Suspend stops the machine where it stands, or lets it go on.
 	Suspend(stopped bool) error
+	Usage() Usage
 	// Failure explains a broken link. It returns nil if the VMM itself did not fail.
 	Failure() error
 	// Kill returns when the machine and its files are gone. It may be called more

@@ -25,7 +25,8 @@ const (
 // attach makes the kernel send the device's requests to socket. They have no
 // timeout, and are only reads and writes.
 func attach(socket int, blocks int64) error {
-	fd, err := unix.Open(device, unix.O_RDWR|unix.O_CLOEXEC, 0)
+	// The slim kernel mounts no device that is open for writing.
+	fd, err := unix.Open(device, unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return err
 	}

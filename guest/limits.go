@@ -80,7 +80,7 @@ func (s *session) settle(exit wire.Exit) (wire.Exit, error) {
 		}
 	}
 	// Where another limit ended the workload, that is the cause to name.
-	if over && (exit.Outcome == wire.Exited || exit.Outcome == wire.Signaled) {
+	if over && (exit.Outcome == wire.Exited || exit.Outcome == wire.Signaled || exit.Outcome == wire.Finished) {
 		exit.Outcome, exit.Code = wire.OutputLimit, 0
 	}
 	return exit, nil

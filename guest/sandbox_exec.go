@@ -44,6 +44,9 @@ func (b *sandbox) exec(conn *wire.Conn, e wire.Exec) error {
 	if len(e.Args) == 0 {
 		return errors.New("no command was given")
 	}
+	if e.Entrypoint && len(b.first.manifest.Command) == 0 {
+		e.Args = slices.Concat(b.spec.Args[:len(b.spec.Args)-1], e.Args) // the last stands for no command
+	}
 	done := commandStep(e)
 	amend, err := b.record("exec", done)
 	if err != nil {

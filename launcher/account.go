@@ -46,6 +46,8 @@ func (sb *sandbox) receiptRequest(context.Context) (*wire.ReceiptRequest, error)
 	return request, nil
 }
 
+const uncollected = "the workload left files in /out, which are discarded: --out DIR keeps them"
+
 // account receives the output, and checks that the attested key has signed for
 // this manifest, this exit and these very bytes.
 func (sb *sandbox) account(ctx context.Context, exit wire.Exit, r *Result) error {
@@ -56,7 +58,7 @@ func (sb *sandbox) account(ctx context.Context, exit wire.Exit, r *Result) error
 		return sb.accountSealed(ctx, exit, r)
 	}
 	var tree receipt.Listing
-	out := &outputs{dir: sb.job.OutDir, partial: exit.Outcome.CutShort(), failed: exit.Code != 0, warn: sb.Warn}
+	out := &outputs{dir: sb.job.OutDir, partial: exit.Outcome.CutShort() || sb.command.Outcome.CutShort(), failed: exit.Code != 0 || sb.command.Code != 0, warn: sb.Warn}
 	if out.dir != "" {
 		meter := meter{ctx: ctx, what: "receiving /out", report: sb.Progress}
 		err := sb.conn.ReceiveTree(sb.manifest.Limits.Disk, meter.visitor(wire.Listing(&tree, out.write)))
@@ -64,7 +66,7 @@ func (sb *sandbox) account(ctx context.Context, exit wire.Exit, r *Result) error
 			return err
 		}
 	} else if r.Uncollected = exit.HasOutput; r.Uncollected && sb.mode != wire.Resume {
-		sb.Warn("the workload left files in /out, which are discarded: --out DIR keeps them")
+		sb.Warn(uncollected)
 	}
 	var account wire.Account
 	if err := sb.conn.Receive(&account); err != nil {

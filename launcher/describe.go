@@ -37,6 +37,8 @@ type plan struct {
 	digest     manifest.Bytes32
 	owner      ed25519.PrivateKey
 	inputBytes int64
+	// command is how the one command of a pooled run ended.
+	command wire.Exit
 
 	// embedded is to hold secrets, and is nil if there are none. brokers are the others.
 	embedded *keys.Broker
@@ -80,6 +82,9 @@ func (c *Client) prepare(ctx context.Context, job Job, mode wire.Mode) (*plan, e
 		return nil, err
 	}
 	if err := p.complete(ctx); err != nil {
+		return nil, err
+	}
+	if err := p.joinPool(ctx); err != nil {
 		return nil, err
 	}
 	if err := p.askBrokers(ctx); err != nil {

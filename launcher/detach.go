@@ -40,6 +40,7 @@ func (c *Client) detach(ctx context.Context, job Job, r *Result) (id string, err
 	if err := c.checkKeeping(job); err != nil {
 		return "", err
 	}
+	job.Pool = host.Pool{}
 	job.Receipt = true // a guest must know from the start, and Wait may ask
 	sb, err := c.open(ctx, job, wire.Detach, r)
 	if err != nil {

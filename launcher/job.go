@@ -45,6 +45,10 @@ type Job struct {
 	// Standby stops a sandbox that has been idle for so long, until its next use.
 	// Zero means never. Only Start heeds it.
 	Standby time.Duration
+	// Pool lets Run and Start use a VM that a [host.Keeper] has booted ahead. Its
+	// manifest is interactive, so the agent alone vouches for the command, variables
+	// and inputs. Idle defaults to DefaultPoolIdle.
+	Pool host.Pool
 	// Writable lists more folders that the workload may change.
 	Writable []string
 	// Network says where the workload may connect. The zero value is nowhere.

@@ -49,7 +49,7 @@ func (p *plan) launch(ctx context.Context) (host.VM, error) {
 	vm, err := p.Runner.Launch(ctx, host.Spec{
 		Platform: p.job.Platform, Manifest: p.digest, Fault: p.job.Fault, CPUs: limits.CPUs, Memory: limits.Memory,
 		Firmware: boot.Firmware, Kernel: boot.Kernel, Initrd: boot.Initrd, Cmdline: boot.Cmdline, RootDisk: p.disk.Path,
-		Cold: p.Cold, Scratch: limits.Scratch(), Egress: p.manifest.Destinations(),
+		Cold: p.Cold, Pool: p.job.Pool, Scratch: limits.Scratch(), Egress: p.manifest.Destinations(),
 	})
 	if err == nil || ctx.Err() != nil {
 		return vm, err

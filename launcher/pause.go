@@ -18,12 +18,12 @@ func pauser(vm host.VM) (host.Pauser, error) {
 	return p, nil
 }
 
-// startLasting is start, with the job's standby.
+// startLasting is start, with the job's pool and standby.
 func (c *Client) startLasting(ctx context.Context, job Job, r *Result) (*Sandbox, error) {
 	if job.Standby != 0 && job.Standby < host.MinStandby {
 		return nil, fmt.Errorf("--standby must be at least %v", host.MinStandby)
 	}
-	s, err := c.start(ctx, job, r)
+	s, err := c.startWarm(ctx, job, r)
 	if err != nil || job.Standby == 0 {
 		return s, err
 	}

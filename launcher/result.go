@@ -68,6 +68,8 @@ type Result struct {
 	Accel        string `json:"accel,omitempty"`
 	// Restored says that the VM came from a snapshot, and did not boot.
 	Restored bool `json:"restored"`
+	// Pool is set if the manifest is a pool's.
+	Pool PoolUse `json:"pool,omitempty"`
 	// Manifest is the manifest's digest, and RootHash the image's.
 	Manifest attest.Hex `json:"manifest,omitempty"`
 	RootHash attest.Hex `json:"root_hash,omitempty"`

@@ -59,7 +59,7 @@ func Run(ctx context.Context, job Job) (*Result, error) { return new(Client).Run
 func (c *Client) Run(ctx context.Context, job Job) (*Result, error) {
 	r, err := c.place(ctx, &job)
 	if err == nil {
-		err = c.run(ctx, job, r)
+		err = c.runWarm(ctx, job, r)
 	}
 	r.finish(err)
 	return r, err
@@ -103,7 +103,7 @@ func (c *Client) open(ctx context.Context, job Job, mode wire.Mode, r *Result) (
 
 	r.begin(&r.Phases.Release)
 	if err := sb.release(ctx, r); err != nil {
-		return nil, sb.close(ctx, fmt.Errorf("release: %w", err))
+		return nil, sb.close(ctx, p.leavePool(ctx, fmt.Errorf("release: %w", err)))
 	}
 	return sb, nil
 }

@@ -41,6 +41,10 @@ func (s *Sandbox) CopyIn(ctx context.Context, from, to string) error {
 	if strings.HasSuffix(to, "/") {
 		to, name = path.Join(to, name), ""
 	}
+	return s.put(ctx, from, to, name, total)
+}
+
+func (s *Sandbox) put(ctx context.Context, from, to, name string, total int64) error {
 	return s.ask(ctx, Job{}, wire.Request{Put: []byte(path.Clean(to)), Name: []byte(name)}, func(call *sandbox) error {
 		meter := meter{ctx: ctx, what: "sending " + from, total: total, report: call.Progress}
 		return call.deliver(func() error {

@@ -31,6 +31,8 @@ type Command struct {
 	Signals        <-chan syscall.Signal
 	Started        func(Result)
 	Ended          func()
+
+	entrypoint bool // as a run's command has
 }
 
 // Exec runs a command, and returns when its first process has ended. What that
@@ -83,7 +85,7 @@ func (c Command) request() (*wire.Exec, error) {
 		return nil, errors.New("--timeout must not be negative")
 	}
 	exec := &wire.Exec{
-		Args: c.Args, Dir: c.WorkDir, Stdin: c.Stdin != nil || c.Terminal != nil,
+		Args: c.Args, Entrypoint: c.entrypoint, Dir: c.WorkDir, Stdin: c.Stdin != nil || c.Terminal != nil,
 		TimeoutMS: (c.Timeout + time.Millisecond - 1).Milliseconds(),
 	}
 	if c.Terminal != nil {

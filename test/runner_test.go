@@ -43,7 +43,7 @@ func (r *runnerProcess) log() []byte {
 	return text
 }
 
-func startRunner(t *testing.T, flags ...string) *runnerProcess {
+func startRunner(t testing.TB, flags ...string) *runnerProcess {
 	r := &runnerProcess{root: t.TempDir()}
 	config, err := r.command("serve", "init").Output()
 	check(t, err)
@@ -63,7 +63,7 @@ func startRunner(t *testing.T, flags ...string) *runnerProcess {
 }
 
 // run is "cloister run" by an owner who reaches the runner at address.
-func (r *runnerProcess) run(t *testing.T, address string, args ...string) *exec.Cmd {
+func (r *runnerProcess) run(t testing.TB, address string, args ...string) *exec.Cmd {
 	cmd := runCommand(t)
 	cmd.Args = slices.Concat([]string{cmd.Path, "run", "--kernel", "stock", "--host", address, "--host-token-file", r.config}, args)
 	return cmd

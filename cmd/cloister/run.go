@@ -23,6 +23,7 @@ type runFlags struct {
 	lasting, idle bool
 	ttl, standby  time.Duration
 	cold          bool
+	pool          host.Pool
 	receipt       receiptFlags
 	host          hostFlags
 	gateway       gatewayFlags
@@ -64,6 +65,8 @@ func (f *runFlags) add(cmd *cobra.Command) {
 	flags.StringVar(&f.vmm, "vmm", "", "run the VM in `VMM`: qemu, or firecracker for a simulated platform (default: qemu)")
 	flags.BoolVar(&f.cold, "cold", false, "boot the VM, where a simulated one would be restored from a snapshot")
 	flags.DurationVar(&f.ttl, "ttl", 0, "discard a sandbox or a detached run and its results after `DURATION` (default: 24h more than --timeout)")
+	flags.IntVar(&f.pool.Size, "pool", 0, "use a VM that was booted ahead, and keep `N` more ready; the agent alone then vouches for the command and inputs")
+	flags.DurationVar(&f.pool.Idle, "pool-idle", launcher.DefaultPoolIdle, "end the pool `DURATION` after its latest use")
 	if f.idle {
 		flags.DurationVar(&f.standby, "standby", 0, "stop the sandbox's processors once it has been idle for `DURATION`, until its next use (default: never)")
 	}
@@ -111,6 +114,11 @@ func (f *runFlags) runJob(command []string) (launcher.Job, error) {
 	if f.ttl != 0 && !f.lasting {
 		return job, withHint(errors.New("--ttl is for a run with --detach"), "--timeout bounds the workload's time")
 	}
+	if f.pool.Size != 0 {
+		if job.Pool = f.pool; f.lasting && !f.idle {
+			return job, errors.New("a detached run needs a VM of its own: leave out --pool")
+		}
+	}
 	job.OutDir, job.Fault, job.TTL, job.Standby = f.out, host.Fault(f.fault), f.ttl, f.standby
 	if err := f.receipt.apply(&job); err != nil {
 		return job, err
@@ -127,7 +135,7 @@ func (f *runFlags) runClient() (_ *launcher.Client, err error) {
 	if client.Gateway, err = f.gateway.gateway(); err != nil {
 		return nil, err
 	}
-	return client, f.host.apply(client, f.lasting)
+	return client, f.host.apply(client, f.lasting || f.pool.Size > 0)
 }
 
 func attend(ctx context.Context, client *launcher.Client, job launcher.Job) (*launcher.Result, error) {

@@ -28,6 +28,8 @@ type Spec struct {
 	Cold bool
 	// Fault, if set, spoils the simulated evidence.
 	Fault Fault
+	// Pool is heeded by a runner that outlives its clients.
+	Pool Pool
 }
 
 // A Runner starts VMs.

@@ -6,6 +6,7 @@ import (
 	"os"
 
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/launcher/host"
 )
 
 const (
@@ -39,6 +40,8 @@ func (r *launchRequest) check(private bool) error {
 		return refuse(codeInvalid, `a kernel's command line starts with a letter or a digit, and has up to 2047 of those and " ._,=:/+@-"`)
 	case !faultPattern().MatchString(string(r.Fault)):
 		return refuse(codeInvalid, "unknown fault")
+	case r.Pool < 0 || r.Pool > host.MaxPool || r.Pool > 0 && r.PoolIdle <= 0:
+		return refuse(codeInvalid, "a pool has up to %d VMs, and a time to last", host.MaxPool)
 	case len(r.Egress) > manifest.MaxEgress:
 		return refuse(codeInvalid, "a VM has up to %d egress rules", manifest.MaxEgress)
 	}
@@ -83,9 +86,12 @@ func (u usage) plus(v usage) usage {
 	return usage{u.vms + v.vms, u.cpus + v.cpus, u.memory + v.memory, u.scratch + v.scratch}
 }
 
+// used leaves out spares, which give way to jobs.
 func (a *account) used() (sum usage) {
 	for _, v := range a.vms {
-		sum = sum.plus(v.size)
+		if !v.spare {
+			sum = sum.plus(v.size)
+		}
 	}
 	return sum
 }

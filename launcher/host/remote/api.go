@@ -61,6 +61,8 @@ type launchRequest struct {
 	Egress   []manifest.Egress `json:"egress,omitempty"`
 	Fault    host.Fault        `json:"fault,omitempty"`
 	Cold     bool              `json:"cold,omitempty"`
+	Pool     int               `json:"pool,omitempty"`
+	PoolIdle Duration          `json:"pool_idle,omitempty"`
 }
 
 type file struct {
@@ -74,6 +76,8 @@ func (r *launchRequest) files() [4]*file {
 	return [...]*file{&r.Firmware, &r.Kernel, &r.Initrd, &r.RootDisk}
 }
 
+func (r *launchRequest) size() usage { return usage{1, int64(r.CPUs), r.Memory, r.Scratch} }
+
 func paths(s *host.Spec) [4]*string {
 	return [...]*string{&s.Firmware, &s.Kernel, &s.Initrd, &s.RootDisk}
 }
@@ -81,7 +85,7 @@ func paths(s *host.Spec) [4]*string {
 func requestFor(s host.Spec) launchRequest {
 	return launchRequest{
 		Platform: s.Platform, Manifest: s.Manifest, Cmdline: s.Cmdline, CPUs: s.CPUs, Memory: s.Memory,
-		Scratch: s.Scratch, Egress: s.Egress, Fault: s.Fault, Cold: s.Cold,
+		Scratch: s.Scratch, Egress: s.Egress, Fault: s.Fault, Cold: s.Cold, Pool: s.Pool.Size, PoolIdle: Duration(s.Pool.Idle),
 	}
 }
 
@@ -98,6 +102,7 @@ type status struct {
 	VMM      string     `json:"vmm,omitempty"`
 	Accel    string     `json:"accel,omitempty"`
 	Restored bool       `json:"restored,omitempty"`
+	Warm     bool       `json:"warm,omitempty"`
 	Kept     bool       `json:"kept,omitempty"`
 	GraceMS  int64      `json:"grace_ms"`
 	State    host.State `json:"state,omitempty"`

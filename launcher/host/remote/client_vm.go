@@ -24,12 +24,12 @@ const destroyLimit = 5 * time.Second
 
 // A remoteVM is the client's handle of a VM.
 type remoteVM struct {
-	client     *Client
-	id, path   string
-	vmm, accel string
-	restored   bool
-	grace      time.Duration
-	kept       atomic.Bool
+	client         *Client
+	id, path       string
+	vmm, accel     string
+	restored, warm bool
+	grace          time.Duration
+	kept           atomic.Bool
 	// ctx ends when Destroy is called.
 	ctx     context.Context
 	cancel  context.CancelFunc
@@ -47,7 +47,7 @@ func (c *Client) newVM(id string) *remoteVM {
 
 func (v *remoteVM) learn(s status) {
 	v.grace = time.Duration(min(max(s.GraceMS, minGrace.Milliseconds()), maxGrace.Milliseconds())) * time.Millisecond
-	v.vmm, v.accel, v.restored = word(s.VMM), word(s.Accel), s.Restored
+	v.vmm, v.accel, v.restored, v.warm = word(s.VMM), word(s.Accel), s.Restored, s.Warm
 }
 
 var wordPattern = lazyPattern(`^[a-z]{1,16}$`)

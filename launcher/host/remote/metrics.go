@@ -67,6 +67,7 @@ func (s *Server) serveMetrics(w http.ResponseWriter, _ *http.Request) {
 
 	vms, cpus, memory, scratch, streams, storage := series{}, series{}, series{}, series{}, series{}, series{}
 	started, cpu, wall, peak, in, out := series{}, series{}, series{}, series{}, series{}, series{}
+	pooled, pooledMemory := series{}, series{}
 	if register, err := s.roster.current(); err == nil {
 		stored := s.store.usage()
 		s.mu.Lock()
@@ -75,6 +76,7 @@ func (s *Server) serveMetrics(w http.ResponseWriter, _ *http.Request) {
 			l, used := label("tenant", t.Name), a.used()
 			vms[l], cpus[l], memory[l], scratch[l] = float64(used.vms), float64(used.cpus), float64(used.memory), float64(used.scratch)
 			streams[l], storage[l] = float64(len(a.streams)), float64(stored[t.ID])
+			pooled[l], pooledMemory[l] = float64(a.spares().vms), float64(a.spares().memory)
 			u := s.ledger.of(t.ID)
 			started[l], cpu[l], wall[l] = float64(u.VMs), float64(u.CPUMillis)/1000, float64(u.WallMillis)/1000
 			peak[l], in[l], out[l] = float64(u.PeakMemory), float64(u.BytesIn), float64(u.BytesOut)
@@ -87,6 +89,8 @@ func (s *Server) serveMetrics(w http.ResponseWriter, _ *http.Request) {
 	family("scratch_bytes", "gauge", "Guests' scratch disks, by tenant.", scratch)
 	family("streams", "gauge", "Streams, by tenant.", streams)
 	family("storage_bytes", "gauge", "Uploaded files, by tenant.", storage)
+	family("pooled_vms", "gauge", "VMs that are started ahead, by tenant.", pooled)
+	family("pooled_memory_bytes", "gauge", "Their memory, by tenant.", pooledMemory)
 	family("used_vms_total", "counter", "VMs ever started, by tenant.", started)
 	family("used_cpu_seconds_total", "counter", "Time for which processors worked on VMs, by tenant.", cpu)
 	family("used_wall_seconds_total", "counter", "Time for which VMs existed, by tenant.", wall)

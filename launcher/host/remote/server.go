@@ -47,6 +47,9 @@ type Options struct {
 	// processors, and four fifths of its memory.
 	CPUs   int
 	Memory int64
+	// PoolMemory bounds the VMs that are booted ahead. It defaults to a quarter of
+	// Memory, and if it is negative there are none.
+	PoolMemory int64
 	// Grace replaces DefaultGrace.
 	Grace time.Duration
 	// Drain is how long VMs may go on once the server is to stop.
@@ -81,6 +84,7 @@ type Server struct {
 // An account is what one tenant has.
 type account struct {
 	vms      map[string]*vm
+	pools    map[poolKey]*pool
 	streams  map[streamID]*stream
 	rate     *rate.Limiter
 	requests int
@@ -132,6 +136,7 @@ func (h Home) newServer(o Options) (*Server, error) {
 		return nil, err
 	}
 	o.CPUs, o.Memory = cmp.Or(o.CPUs, runtime.NumCPU()), cmp.Or(o.Memory, total/5*4)
+	o.PoolMemory = cmp.Or(o.PoolMemory, o.Memory/4)
 	o.Grace, o.ScratchDir = cmp.Or(o.Grace, DefaultGrace), cmp.Or(o.ScratchDir, h.Dir)
 	switch s.options = o; {
 	case o.Grace < minGrace || o.Grace > maxGrace:
@@ -214,6 +219,7 @@ func (s *Server) tend(ctx context.Context, failed <-chan error) error {
 		case <-ticker.C:
 			s.revoke()
 			s.saveUsage()
+			s.fillPools()
 		}
 		if s.finished() {
 			return nil
@@ -224,7 +230,7 @@ func (s *Server) tend(ctx context.Context, failed <-chan error) error {
 func (s *Server) finished() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.used().vms > 0 {
+	if s.used().vms > 0 || !s.stopping && s.spares().vms > 0 {
 		s.busy = time.Now()
 		return false
 	}

@@ -65,7 +65,9 @@ func (s *Server) authenticate(r *http.Request) (caller, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.accounts[tenant.ID] == nil {
-		s.accounts[tenant.ID] = &account{vms: make(map[string]*vm), streams: make(map[streamID]*stream), rate: rate.NewLimiter(requestRate, 2*requestRate)}
+		s.accounts[tenant.ID] = &account{
+			vms: make(map[string]*vm), pools: make(map[poolKey]*pool), streams: make(map[streamID]*stream), rate: rate.NewLimiter(requestRate, 2*requestRate),
+		}
 	}
 	return caller{tenant, token.ID, s.accounts[tenant.ID]}, nil
 }

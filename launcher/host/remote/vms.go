@@ -3,6 +3,7 @@ package remote
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"net/http"
 	"strings"
 	"time"
@@ -47,6 +48,11 @@ type vm struct {
 	// the end of the time that the VM is kept.
 	kept  bool
 	timer *time.Timer
+	// A spare waits in a pool. When it is handed over it is warm, and gets its client's
+	// id. waited is what it had used by then.
+	id          string
+	spare, warm bool
+	waited      host.Usage
 }
 
 // endAfter replaces the timer.
@@ -63,7 +69,7 @@ func (v *vm) stopTimer() {
 
 // find needs the lock. A tenant's ids are its own, so another's is simply unknown.
 func (c caller) find(r *http.Request) (*vm, error) {
-	if v := c.account.vms[r.PathValue("vm")]; v != nil && v.ctx.Err() == nil {
+	if v := c.account.vms[r.PathValue("vm")]; v != nil && !v.spare && v.ctx.Err() == nil {
 		return v, nil
 	}
 	return nil, errNoVM
@@ -72,40 +78,54 @@ func (c caller) find(r *http.Request) (*vm, error) {
 // launch returns once the VM is admitted. The client chooses the id, so it can
 // repeat a request whose answer was lost.
 func (s *Server) launch(r *http.Request, c caller, in launchRequest) (status, error) {
-	id, spec, accepted := r.PathValue("vm"), in.spec(), status{GraceMS: s.options.Grace.Milliseconds()}
+	id, accepted := r.PathValue("vm"), status{GraceMS: s.options.Grace.Milliseconds()}
 	if !idPattern().MatchString(id) {
 		return accepted, refuse(codeInvalid, "a VM's id is 16 hex digits")
 	}
 	if err := s.checkLaunch(&in); err != nil {
 		return accepted, err
 	}
-	size := usage{1, int64(in.CPUs), in.Memory, in.Scratch}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if c.account.vms[id] != nil {
 		return accepted, nil
 	}
-	if err := s.admit(c, size); err != nil {
-		return accepted, err
-	}
-	unpin, err := s.locate(c, &in, &spec)
+	err := s.admit(c, in.size())
 	if err != nil {
 		return accepted, err
 	}
-	v := &vm{size: size, booted: make(chan struct{}), gone: make(chan struct{})}
-	v.ctx, v.end = context.WithCancelCause(context.Background())
+	v := s.draw(c, id, in)
+	if v == nil {
+		if v, err = s.start(c, id, in); err != nil {
+			return accepted, err
+		}
+	}
 	v.endAfter(s.options.Grace, errAbandoned)
+	s.notePool(c, in)
+	s.trimPools()
+	return accepted, nil
+}
+
+// start needs the lock, and boots the VM in the background.
+func (s *Server) start(c caller, id string, in launchRequest) (*vm, error) {
+	spec := in.spec()
+	unpin, err := s.locate(c, &in, &spec)
+	if err != nil {
+		return nil, err
+	}
+	v := &vm{id: id, size: in.size(), booted: make(chan struct{}), gone: make(chan struct{})}
+	v.ctx, v.end = context.WithCancelCause(context.Background())
 	c.account.vms[id] = v
 	s.running.Go(func() {
-		s.live(c, id, v, spec)
+		s.live(c, v, spec)
 		unpin()
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		v.stopTimer()
-		delete(c.account.vms, id)
+		delete(c.account.vms, v.id)
 		close(v.gone)
 	})
-	return accepted, nil
+	return v, nil
 }
 
 func (s *Server) checkLaunch(in *launchRequest) error {
@@ -146,25 +166,30 @@ func (s *Server) locate(c caller, in *launchRequest, spec *host.Spec) (unpin fun
 }
 
 // live is a VM's life, from boot to destruction.
-func (s *Server) live(c caller, id string, v *vm, spec host.Spec) {
-	log, began := s.log.With("tenant", c.Name, "vm", id), time.Now()
+func (s *Server) live(c caller, v *vm, spec host.Spec) {
+	log := func() *slog.Logger {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		return s.log.With("tenant", c.Name, "vm", v.id)
+	}
+	began := time.Now()
 	guest, err := s.options.Runner.Launch(v.ctx, spec)
 	v.guest, v.failure = guest, s.bootFailure(err)
 	close(v.booted)
 	if err != nil {
-		log.Warn("vm failed", "error", err.Error())
+		log().Warn("vm failed", "error", err.Error())
 		<-v.ctx.Done() // it stays for its client to hear why
 		s.metrics.ended("failed")
-		log.Info("vm ended", "reason", "failed", "ms", time.Since(began).Milliseconds())
+		log().Info("vm ended", "reason", "failed", "ms", time.Since(began).Milliseconds())
 		return
 	}
-	log.Info("vm started", "platform", spec.Platform, "manifest", spec.Manifest.String(), "cpus", spec.CPUs, "memory", spec.Memory,
+	log().Info("vm started", "platform", spec.Platform, "manifest", spec.Manifest.String(), "cpus", spec.CPUs, "memory", spec.Memory,
 		"scratch", spec.Scratch, "vmm", guest.VMM(), "accel", guest.Accel(), "ms", time.Since(began).Milliseconds())
 	used := s.meter(c.Tenant, v)
 	guest.Destroy()
 	why, _ := errors.AsType[*ending](context.Cause(v.ctx))
 	s.metrics.ended(why.word)
-	log.Info("vm ended", "reason", why.word, "ms", time.Since(began).Milliseconds(), "usage", used)
+	log().Info("vm ended", "reason", why.word, "ms", time.Since(began).Milliseconds(), "usage", used)
 }
 
 func (s *Server) bootFailure(err error) error {
@@ -183,7 +208,10 @@ func (s *Server) status(r *http.Request, c caller, _ none) (status, error) {
 	now := status{GraceMS: s.options.Grace.Milliseconds()}
 	s.mu.Lock()
 	v, err := c.find(r)
-	now.Kept = err == nil && v.kept
+	var waited host.Usage
+	if err == nil {
+		now.Kept, now.Warm, waited = v.kept, v.warm, v.waited
+	}
 	s.mu.Unlock()
 	if err != nil {
 		return now, err
@@ -192,7 +220,7 @@ func (s *Server) status(r *http.Request, c caller, _ none) (status, error) {
 	case <-v.booted:
 		if v.failure == nil {
 			now.VMM, now.Accel, now.Restored = v.guest.VMM(), v.guest.Accel(), host.Restored(v.guest)
-			now.State, now.Usage = stateOf(r.Context(), v.guest), usageOf(r.Context(), v.guest)
+			now.State, now.Usage = stateOf(r.Context(), v.guest), usedSince(waited, usageOf(r.Context(), v.guest))
 		}
 		return now, v.failure
 	case <-time.After(poll):

@@ -4,6 +4,7 @@ package guest
 
 import (
 	"bytes"
+	"cmp"
 	"io"
 	"sync"
 	"sync/atomic"
@@ -64,7 +65,7 @@ func (s *session) drain(p *confine.Process, conn *wire.Conn) (wire.Exit, error) 
 	var full atomic.Bool
 	for stream, from := range map[*stream]io.Reader{s.stdout: p.Stdout, s.stderr: p.Stderr} {
 		pumps.Go(func() {
-			if stream.pump(s.meter(p, from), conn) != nil {
+			if stream.pump(cmp.Or(s.whole, s).meter(p, from), conn) != nil {
 				full.Store(true)
 				p.Stop(wire.OutputLimit)
 			}

@@ -27,6 +27,10 @@ type sandbox struct {
 	finished bool
 	ports    map[uint16]bool
 
+	// still is held to take a checkpoint, and shared to start a command or copy in.
+	still       sync.RWMutex
+	checkpoints uint64
+
 	running  sync.WaitGroup
 	settling sync.Mutex // guards first's conn and job
 }
@@ -36,6 +40,9 @@ func (s *session) openSandbox(spec confine.Spec, closeNetwork func()) (resumer, 
 	err := s.openStreams()
 	if err == nil {
 		b.box, err = confine.Open(spec)
+	}
+	if err == nil && s.manifest.Restores() {
+		err = b.restore()
 	}
 	if err != nil {
 		return nil, err
@@ -99,6 +106,8 @@ func (b *sandbox) serve(stream net.Conn, conn *wire.Conn) error {
 	}
 	defer leave()
 	switch {
+	case r.Checkpoint != nil:
+		return b.checkpoint(conn, *r.Checkpoint)
 	case r.Exec != nil:
 		err = b.exec(conn, *r.Exec)
 	case r.Put != nil:

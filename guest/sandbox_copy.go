@@ -23,6 +23,8 @@ func (b *sandbox) put(conn *wire.Conn, to, name string) error {
 	if to = b.absolute(to); name != "" && !wire.IsLocal(name) {
 		return errors.New("the name is not a plain relative path")
 	}
+	b.still.RLock()
+	defer b.still.RUnlock()
 	return b.box.As(func() error {
 		if info, err := os.Stat(to); err == nil && info.IsDir() {
 			to = path.Join(to, name)
@@ -40,10 +42,9 @@ func (b *sandbox) put(conn *wire.Conn, to, name string) error {
 		err = conn.ReceiveTree(b.first.manifest.Limits.Disk, wire.Digesting(&tree, func(e wire.Entry, content io.Reader) error {
 			return place(path.Join(to, e.Path), e, content)
 		}))
-		if err != nil {
+		if done.Tree, done.Incomplete = tree.Sum(), err != nil; err != nil {
 			return err
 		}
-		done.Tree = tree.Sum()
 		return conn.Send(&wire.Started{})
 	})
 }
@@ -98,19 +99,36 @@ func (b *sandbox) get(conn *wire.Conn, from string) error {
 	defer amend()
 	return b.box.As(func() error {
 		// A failure cannot be told apart from content once the tree has begun.
-		if err := wire.Walk(from, func(wire.Entry, io.Reader) error { return nil }); err != nil {
+		var size int64
+		if err := wire.Walk(from, func(e wire.Entry, _ io.Reader) error {
+			size += e.Size
+			return b.checkOutput(b.first.output.written.Load() + size)
+		}); err != nil {
 			return err
 		}
 		if err := conn.Send(&wire.Started{}); err != nil {
 			return err
 		}
 		var tree manifest.Tree
-		if conn.SendTree(func(send wire.Visitor) error { return wire.Walk(from, wire.Digesting(&tree, send)) }) != nil {
-			return nil //nolint:nilerr // the stream's early end is all that can still be said
-		}
-		done.Tree = tree.Sum()
-		return nil
+		err := conn.SendTree(func(send wire.Visitor) error {
+			send = wire.Digesting(&tree, send)
+			return wire.Walk(from, func(e wire.Entry, content io.Reader) error {
+				if err := b.checkOutput(b.first.output.written.Add(e.Size)); err != nil {
+					return err
+				}
+				return send(e, content)
+			})
+		})
+		done.Tree, done.Incomplete = tree.Sum(), err != nil
+		return nil // the stream's early end is all that can still be said
 	})
+}
+
+func (b *sandbox) checkOutput(total int64) error {
+	if most := b.first.manifest.Limits.Output; most > 0 && total > most {
+		return errors.New("that would take the sandbox's output past --max-output")
+	}
+	return nil
 }
 
 func (b *sandbox) absolute(name string) string {

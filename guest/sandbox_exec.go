@@ -37,7 +37,7 @@ func (b *sandbox) command(conn *wire.Conn, e wire.Exec) (*session, confine.Spec)
 		name := pair[:bytes.IndexByte(pair, '=')+1]
 		spec.Env = append(slices.DeleteFunc(spec.Env, func(old []byte) bool { return bytes.HasPrefix(old, name) }), pair)
 	}
-	return &session{agent: b.first.agent, conn: conn, manifest: &m}, spec
+	return &session{agent: b.first.agent, conn: conn, manifest: &m, whole: b.first}, spec
 }
 
 func (b *sandbox) exec(conn *wire.Conn, e wire.Exec) error {
@@ -57,6 +57,8 @@ func (b *sandbox) exec(conn *wire.Conn, e wire.Exec) error {
 	s, spec := b.command(conn, e)
 	stdin, _ := newStream(wire.Stdin, false) // which only hashes, and cannot fail
 	exit, err := s.execute(spec, func(spec confine.Spec, timeout time.Duration) (*confine.Process, error) {
+		b.still.RLock()
+		defer b.still.RUnlock()
 		p, err := b.box.Start(spec, timeout)
 		if err == nil && p.Stdin != nil {
 			p.Stdin = tappedInput{p.Stdin, stdin}

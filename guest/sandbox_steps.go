@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/guest/wire"
 )
 
@@ -28,6 +29,8 @@ type step struct {
 	// Path is a command's working directory, or what was copied.
 	Path string `json:"path,omitempty"`
 	Port uint16 `json:"port,omitempty"`
+	// Version is a checkpoint's.
+	Version uint64 `json:"version,omitempty"`
 
 	// The rest is empty for a step that failed.
 	Outcome   wire.Outcome `json:"outcome,omitempty"`
@@ -37,6 +40,10 @@ type step struct {
 	Stdout    string       `json:"stdout,omitempty"`
 	Stderr    string       `json:"stderr,omitempty"`
 	Tree      string       `json:"tree,omitempty"`
+	// Incomplete marks a copy that broke off. Tree is then of the entries that were whole.
+	Incomplete bool `json:"incomplete,omitempty"`
+	// SHA256 is that of a checkpoint's ciphertext.
+	SHA256 manifest.Bytes32 `json:"sha256,omitzero"`
 }
 
 func commandStep(e wire.Exec) *step {

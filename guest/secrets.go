@@ -17,6 +17,7 @@ type released struct {
 	// inputKeys opens sealed inputs, by their index in the manifest.
 	inputKeys map[int][]byte
 	records   []wire.SignedRecord
+	heritage  heritage
 }
 
 // receiveSecrets answers one challenge of each broker, and keeps every secret
@@ -40,6 +41,11 @@ func (s *session) receiveSecrets() error {
 		if err := got.keep(s.manifest, challenge.Broker, grants); err != nil {
 			return err
 		}
+		opened, err := record.Open(challenge.Broker)
+		if err != nil {
+			return err
+		}
+		got.heritage.keep(s.manifest, challenge.Broker, opened.Secrets, grants)
 		got.records = append(got.records, record)
 	}
 	s.released = got

@@ -28,6 +28,8 @@ type session struct {
 	released       released
 	activity       activity.Recorder
 	stdout, stderr *stream
+	// whole is, for one command of a sandbox, the session that has the limits and the log.
+	whole *session
 
 	mu    sync.Mutex // guards ended, and is held while a StdinTaken is sent
 	ended bool
@@ -82,6 +84,9 @@ func (s *session) run() (resumer, error) {
 	}
 	if s.job.Mode == wire.Sandbox && !s.manifest.Interactive {
 		return nil, refuse("the manifest does not allow further commands")
+	}
+	if s.job.Mode != wire.Sandbox && s.manifest.Restores() {
+		return nil, refuse("only a sandbox starts from a checkpoint")
 	}
 	spec, closeNetwork, err := s.prepare()
 	if err != nil {

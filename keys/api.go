@@ -25,9 +25,10 @@ type operation struct {
 type none struct{}
 
 var operations = map[string]operation{
-	"needs":     {scope: ScopeRelease, run: unary((*Broker).serveNeeds)},
-	"challenge": {scope: ScopeRelease, run: unary((*Broker).serveChallenge)},
-	"release":   {scope: ScopeRelease, run: serveRelease},
+	"needs":      {scope: ScopeRelease, run: unary((*Broker).serveNeeds)},
+	"challenge":  {scope: ScopeRelease, run: unary((*Broker).serveChallenge)},
+	"release":    {scope: ScopeRelease, run: serveRelease},
+	actionRecord: {scope: ScopeRelease, run: unary((*Broker).serveRecord)},
 
 	"secrets":        {scope: ScopeRead, run: unary((*Broker).secrets)},
 	"policy":         {scope: ScopeRead, run: unary((*Broker).policy)},

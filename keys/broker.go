@@ -31,6 +31,9 @@ type Releaser interface {
 	// Release returns every secret that the manifest wants of the broker, or none.
 	// A refusal is an *Error. The nonce is spent either way.
 	Release(ctx context.Context, r Request) (*wire.Release, error)
+	// RecordCheckpoint logs a checkpoint, and from then on refuses its sandbox's
+	// earlier ones to a manifest that does not ask for an older one.
+	RecordCheckpoint(ctx context.Context, n CheckpointNotice) error
 }
 
 // A Request asks for all that a manifest wants of one broker.

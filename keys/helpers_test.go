@@ -93,8 +93,9 @@ func anyJob() []byte { return policyText(goodMeasurement, "manifest: any") }
 // A guest is an honest one, until a test changes it.
 type guest struct {
 	sim.Guest
-	key hpke.PrivateKey
-	job policies.Job
+	key     hpke.PrivateKey
+	job     policies.Job
+	signing manifest.Bytes32
 }
 
 func newGuest(broker manifest.Bytes32, names ...string) *guest {
@@ -107,7 +108,7 @@ func newGuest(broker manifest.Bytes32, names ...string) *guest {
 	}
 	return &guest{
 		sim.Guest{Platform: attest.SimSNP, Measurement: goodMeasurement}, must(wire.NewEncryptionKey()),
-		policies.Job{Manifest: m, Disclosure: make(manifest.Disclosure)},
+		policies.Job{Manifest: m, Disclosure: make(manifest.Disclosure)}, manifest.Bytes32{7},
 	}
 }
 
@@ -116,7 +117,7 @@ func (g *guest) digest() manifest.Bytes32 { return manifest.Digest(must(g.job.Ma
 func (g *guest) answer(c wire.Challenge) Request {
 	digest, hardware := g.digest(), g.Guest
 	hardware.HostData = digest[:]
-	keys := wire.Keys{Signing: manifest.Bytes32{7}, Encryption: g.key.PublicKey().Bytes()}
+	keys := wire.Keys{Signing: g.signing, Encryption: g.key.PublicKey().Bytes()}
 	return Request{Nonce: c.Nonce, Guest: keys, Evidence: must(authority().Attest(hardware, keys.BindRelease(c))), Job: g.job}
 }
 

@@ -44,6 +44,9 @@ type Entry struct {
 	Simulated   bool            `json:"simulated,omitempty"`
 	Measurement attest.Hex      `json:"measurement,omitempty"`
 
+	// Checkpoint is the one that was made, or that a release is to restore.
+	Checkpoint CheckpointEntry `json:"sandbox_checkpoint,omitzero"`
+
 	Token *Token `json:"token,omitempty"`
 	// Subject is the tenant that an operator added or removed.
 	Subject string `json:"subject,omitempty"`
@@ -56,7 +59,7 @@ const (
 
 // describe takes over what draft knows of a request, and the verdict if it is a refusal.
 func (e *Entry) describe(draft Entry, verdict *Error) {
-	e.Secrets, e.Manifest, e.Nonce = draft.Secrets, draft.Manifest, draft.Nonce
+	e.Secrets, e.Manifest, e.Nonce, e.Checkpoint = draft.Secrets, draft.Manifest, draft.Nonce, draft.Checkpoint
 	e.Platform, e.Simulated, e.Measurement = draft.Platform, draft.Simulated, draft.Measurement
 	if verdict != nil {
 		e.Outcome, e.Checks = string(verdict.Code), checkNames(verdict.Checks)

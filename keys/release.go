@@ -35,11 +35,14 @@ type held struct {
 	judge    *judge
 }
 
-// A want is a secret that a manifest names, or the key of one of its inputs.
+// A want is a secret that a manifest names, the key of one of its inputs, or one
+// that its checkpoint descends from.
 type want struct {
 	name   string
 	input  wire.Delivery
 	sealed manifest.Sealing
+	// inherited is the version, of the last kind.
+	inherited int
 }
 
 func wants(m *manifest.Manifest, broker manifest.Bytes32) []want {
@@ -51,8 +54,11 @@ func wants(m *manifest.Manifest, broker manifest.Bytes32) []want {
 	}
 	for i, in := range m.Inputs {
 		if in.Sealed.Broker == broker {
-			all = append(all, want{in.Sealed.Key, wire.AsInputKey(i), in.Sealed})
+			all = append(all, want{name: in.Sealed.Key, input: wire.AsInputKey(i), sealed: in.Sealed})
 		}
+	}
+	for _, r := range m.Restore.Checkpoint.From(broker) {
+		all = append(all, want{name: r.Name, inherited: r.Version})
 	}
 	return all
 }
@@ -155,13 +161,20 @@ func (b *Broker) decide(ctx context.Context, r Request, e *Entry) ([]held, *wire
 			}
 			accepted[s.judge] = result
 		}
+		if s.Inherited {
+			continue
+		}
 		grant, err := b.grant(s, accepted[s.judge], r, e.Manifest)
 		if err != nil {
 			return nil, nil, err
 		}
 		grants = append(grants, grant)
 	}
-	release, err := wire.SealRelease(b.key, e.Manifest, r.Nonce, r.Guest, grants)
+	shares, err := b.shares(r.Job.Manifest, e.Manifest, r.Guest, secrets)
+	if err != nil {
+		return nil, nil, err
+	}
+	release, err := wire.SealRelease(b.key, e.Manifest, r.Nonce, r.Guest, append(grants, shares...))
 	if err != nil {
 		return nil, nil, fail(Invalid, "%v", err)
 	}
@@ -191,6 +204,8 @@ func (b *Broker) hold(ctx context.Context, job policies.Job, e *Entry) ([]held, 
 		return nil, fail(Invalid, "%v", err)
 	}
 	e.Manifest = manifest.Digest(encoded)
+	e.Checkpoint = checkpointEntry(job.Manifest.Restore.Checkpoint)
+	e.Checkpoint.Older = job.Manifest.Restore.Older
 	wanted := wants(job.Manifest, b.Key())
 	// Only an appraised guest gets a signature, even over nothing.
 	if len(wanted) == 0 {
@@ -217,7 +232,7 @@ func (b *Broker) hold(ctx context.Context, job policies.Job, e *Entry) ([]held, 
 			}
 			secrets = append(secrets, h)
 		}
-		return nil
+		return b.judgeAge(r, job.Manifest)
 	})
 	return secrets, err
 }
@@ -229,6 +244,8 @@ func (b *Broker) holdOne(r reader, w want) (held, error) {
 	}
 	h := held{Released: s.released(), input: w.input, identity: s.Identity}
 	switch {
+	case w.inherited != 0:
+		h.Released, err = inherited(s, w.inherited)
 	case w.input != "":
 		h.value.Value, h.Released, err = b.inputKey(r, s, w.sealed)
 	case s.Kind == "" || s.Kind == Identity:
@@ -256,8 +273,8 @@ func (b *Broker) count(w writer, secrets []held) (*Error, error) {
 				return nil, err
 			}
 		}
-		// A sealed file needs the version that it was sealed under, current or not.
-		if s.Policy != h.Policy || s.find(h.Version) < 0 || h.input == "" && s.Version != h.Version {
+		// A sealed file or a checkpoint needs the version that it was made under, current or not.
+		if s.Policy != h.Policy || s.find(h.Version) < 0 || h.input == "" && !h.Inherited && s.Version != h.Version {
 			return nil, errChanged
 		}
 		v := &s.Versions[s.find(h.Version)]

@@ -88,7 +88,7 @@ func (b *Broker) removeTenant(ctx context.Context, name string) (none, error) {
 		if _, err := appendEntry(w, last); err != nil {
 			return err
 		}
-		for _, prefix := range []string{tokenPrefix, secretPrefix, policyPrefix, valuePrefix} {
+		for _, prefix := range []string{tokenPrefix, secretPrefix, policyPrefix, valuePrefix, latestPrefix} {
 			if err := w.deleteAll(keyOf(prefix, name, "")); err != nil {
 				return err
 			}

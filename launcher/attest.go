@@ -64,6 +64,9 @@ func (p *plan) attest(vm host.VM) (*peer, error) {
 // introduce gives the agent its manifest.
 func (sb *sandbox) introduce(ctx context.Context) (err error) {
 	job := wire.Job{Manifest: sb.encoded, Mode: sb.mode, Disclosure: sb.disclosure, WantOutput: sb.job.OutDir != ""}
+	if o := sb.job.From; o != nil {
+		job.OwnerShare = o.stub.Share
+	}
 	if t := sb.job.Terminal; t != nil {
 		job.Size = wire.Resize(t.Size)
 	}

@@ -23,13 +23,14 @@ import (
 // A plan is a job with all that the owner works out before there is a VM.
 type plan struct {
 	*Client
-	job    Job
-	mode   wire.Mode
-	pinned *wire.Keys // those of a guest that was verified before
-	bundle *bundle.Bundle
-	disk   *image.Disk
-	policy *policies.Policy
-	source attest.Source // nil without hardware
+	job     Job
+	mode    wire.Mode
+	choices choices
+	pinned  *wire.Keys // those of a guest that was verified before
+	bundle  *bundle.Bundle
+	disk    *image.Disk
+	policy  *policies.Policy
+	source  attest.Source // nil without hardware
 
 	manifest   *manifest.Manifest
 	disclosure manifest.Disclosure
@@ -122,10 +123,11 @@ func (c *Client) draft(job Job) (*plan, error) {
 		m.WorkDir = path.Join("/sandbox", job.WorkDir)
 	}
 	p := &plan{Client: c, job: job, manifest: m, disclosure: make(manifest.Disclosure), owner: private}
+	p.choices = choices{Kernel: c.Kernel, Image: job.Image != "", Policy: job.Policy != nil}
 	if err := p.describeEnv(); err != nil {
 		return nil, err
 	}
-	if err := errors.Join(p.describeNetwork(), p.describeRecipients(), p.describeWritable()); err != nil {
+	if err := errors.Join(p.describeNetwork(), p.describeRecipients(), p.describeWritable(), p.describeOrigin()); err != nil {
 		return nil, err
 	}
 	if err := p.describeSecrets(); err != nil {

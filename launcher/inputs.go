@@ -170,7 +170,7 @@ func (sb *sandbox) sendInputs(ctx context.Context) error {
 			return inputError(in, err)
 		}
 	}
-	return nil
+	return sb.sendCheckpoint(ctx)
 }
 
 // A meter reports the progress of reading files, and stops it when ctx ends.

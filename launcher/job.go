@@ -32,6 +32,8 @@ type Job struct {
 	Env map[string]string
 	// WorkDir is relative to /sandbox. Empty means the image's, or else /sandbox.
 	WorkDir string
+	// From, if set, is the checkpoint that a sandbox starts from.
+	From    *Origin
 	Inputs  []Input
 	Secrets []Secret
 	// OutDir receives /out, and is created if need be. If empty, /out is discarded.

@@ -59,8 +59,9 @@ type ticket struct {
 	OwnerSeed  manifest.Bytes32    `json:"owner_seed"`
 	// Guest holds the keys of the first attestation. A host can boot a twin with
 	// the same manifest, but not with these.
-	Guest  wire.Keys        `json:"guest"`
-	Policy *policies.Policy `json:"policy"`
+	Guest   wire.Keys        `json:"guest"`
+	Policy  *policies.Policy `json:"policy"`
+	Choices choices          `json:"choices,omitzero"`
 	// Result is as it stood when the workload started.
 	Result *Result `json:"result"`
 }
@@ -173,7 +174,7 @@ func (sb *sandbox) keep(ctx context.Context, r *Result) (id string, err error) {
 	ttl, now := cmp.Or(sb.job.TTL, DefaultTTL+sb.job.Limits.Timeout), time.Now().UTC().Truncate(time.Second)
 	t := ticket{
 		Version: ticketVersion, Manifest: sb.encoded, Disclosure: sb.disclosure, OwnerSeed: manifest.Bytes32(sb.owner.Seed()),
-		Guest: sb.keys, Policy: sb.policy, Result: r,
+		Guest: sb.keys, Policy: sb.policy, Choices: sb.choices, Result: r,
 		Kept: Kept{
 			ID: hex.EncodeToString(raw), Sandbox: sb.mode == wire.Sandbox, Platform: sb.job.Platform, Simulated: sb.job.Platform.Simulated(),
 			Command: sb.job.Command, Labels: sb.job.Labels, Created: now, Expires: now.Add(ttl), Runner: sb.RunnerName,
@@ -216,7 +217,7 @@ func (t *ticket) plan(c *Client, job Job) (*plan, error) {
 	job.Platform, job.Policy, job.Recipients = t.Platform, t.Policy, m.Recipients
 	job.Limits.Timeout = time.Duration(m.Limits.TimeoutMS) * time.Millisecond
 	p := &plan{
-		Client: c, job: job, mode: wire.Resume, policy: t.Policy, pinned: &t.Guest,
+		Client: c, job: job, mode: wire.Resume, policy: t.Policy, pinned: &t.Guest, choices: t.Choices,
 		manifest: m, encoded: t.Manifest, digest: manifest.Digest(t.Manifest), disclosure: t.Disclosure,
 		owner: ed25519.NewKeyFromSeed(t.OwnerSeed[:]),
 	}

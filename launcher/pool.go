@@ -75,6 +75,8 @@ func runShape(job Job) (Job, error) {
 // sandboxShape leaves the command in, since only a manifest's starts in the background.
 func sandboxShape(job Job) (Job, error) {
 	switch {
+	case job.From != nil:
+		return job, unpooled("it starts from a checkpoint")
 	case len(job.Env) > 0:
 		return job, unpooled("a sandbox's variables are part of its manifest")
 	case len(job.Command) > 0 && len(job.Inputs) > 0:

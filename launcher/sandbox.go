@@ -38,6 +38,9 @@ type Sandbox struct {
 // ctx bounds only the start. The VM ends with [Sandbox.Close] or this process,
 // unless it is kept. The Result tells how far the start got, as Run's does.
 func (c *Client) Start(ctx context.Context, job Job) (s *Sandbox, r *Result, err error) {
+	if c, job, err = c.resolve(ctx, job); err != nil {
+		return s.settle(newResult(job), err)
+	}
 	if r, err = c.place(ctx, &job); err == nil {
 		s, err = c.startLasting(ctx, job, r)
 	}

@@ -30,6 +30,7 @@ func ownHome(tb testing.TB, dir string) string {
 
 // TestKept runs the scripts whose VMs outlive a command. "keep NAME" sets a
 // variable to the id just printed, and removes that VM when the script ends.
+// "remember NAME" only sets the variable.
 func TestKept(t *testing.T) {
 	needVM(t)
 	t.Parallel()
@@ -44,6 +45,9 @@ func TestKept(t *testing.T) {
 		id := strings.TrimSpace(ts.ReadFile("stdout"))
 		ts.Setenv(args[0], id)
 		ts.Defer(func() { _ = ts.Exec("cloister", "sandbox", "rm", id) })
+	}
+	params.Cmds["remember"] = func(ts *testscript.TestScript, _ bool, args []string) {
+		ts.Setenv(args[0], strings.TrimSpace(ts.ReadFile("stdout")))
 	}
 	testscript.Run(t, params)
 }

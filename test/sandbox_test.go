@@ -137,7 +137,8 @@ func TestASealedSandboxShowsNothing(t *testing.T) {
 	}
 	_, dialErr := sandbox.Dial(ctx, 80)
 	_, terminalErr := sandbox.Exec(ctx, launcher.Command{Args: []string{"cat", "f"}, Terminal: new(launcher.Terminal)})
-	for name, err := range map[string]error{"copy": sandbox.CopyOut(ctx, "f", dir), "port": dialErr, "terminal": terminalErr} {
+	_, checkpointErr := sandbox.Checkpoint(ctx)
+	for name, err := range map[string]error{"copy": sandbox.CopyOut(ctx, "f", dir), "checkpoint": checkpointErr, "port": dialErr, "terminal": terminalErr} {
 		if _, ok := errors.AsType[*launcher.RefusedError](err); !ok {
 			t.Errorf("%s: got %v, want a refusal", name, err)
 		}

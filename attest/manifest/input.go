@@ -43,11 +43,19 @@ type Sealing struct {
 	Header string `json:"header"`
 }
 
-// Brokers lists, once each, the brokers of the secrets and the sealed inputs.
-func (m *Manifest) Brokers() []Bytes32 {
-	var brokers []Bytes32
+// Brokers lists, once each, the brokers of the secrets, the sealed inputs and the
+// restored checkpoint.
+func (m *Manifest) Brokers() []Bytes32 { return m.brokers(true) }
+
+// Custodians lists those of Brokers that give more than the owner's own secrets.
+func (m *Manifest) Custodians() []Bytes32 { return m.brokers(false) }
+
+func (m *Manifest) brokers(local bool) []Bytes32 {
+	brokers := m.Restore.Checkpoint.Brokers()
 	for _, s := range m.Secrets {
-		brokers = append(brokers, s.Broker)
+		if local || s.Value == (Commitment{}) {
+			brokers = append(brokers, s.Broker)
+		}
 	}
 	for _, in := range m.Inputs {
 		if in.IsSealed() {

@@ -48,6 +48,8 @@ type Manifest struct {
 	Interactive bool `json:"interactive,omitempty"`
 	// Terminal gives the workload a pseudo-terminal. It requires Interactive.
 	Terminal bool `json:"terminal,omitempty"`
+	// Restore is set if the workload's files come from a checkpoint. It requires Interactive.
+	Restore Restore `json:"restore,omitzero"`
 	// Owner is the Ed25519 key of the only party that the agent obeys.
 	Owner Bytes32 `json:"owner"`
 	// Nonce makes the digest unique, and useless for guessing the rest.

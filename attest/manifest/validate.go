@@ -30,6 +30,7 @@ func (m *Manifest) validate() error {
 	m.validateSecrets(&f)
 	m.validateNetwork(&f)
 	m.validateLimits(&f)
+	m.validateRestore(&f)
 	f.text("recipients", m.Recipients...)
 	for name, value := range m.Labels {
 		f.text("labels", name, value)

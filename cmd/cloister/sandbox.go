@@ -25,6 +25,7 @@ func sandboxCommand() *cobra.Command {
 		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	cmd.AddCommand(sandboxCreateCommand(), sandboxExecCommand(), sandboxCopyCommand(), sandboxForwardCommand(), sandboxListCommand(), sandboxRemoveCommand())
+	cmd.AddCommand(sandboxCheckpointCommand(), sandboxForkCommand())
 	cmd.AddCommand(moreSandboxCommands...)
 	return cmd
 }
@@ -32,29 +33,27 @@ func sandboxCommand() *cobra.Command {
 var moreSandboxCommands []*cobra.Command
 
 func sandboxCreateCommand() *cobra.Command {
-	var f runFlags
+	var f sandboxFlags
 	cmd := &cobra.Command{
 		Use:   "create [flags] [-- COMMAND...]",
 		Short: "Start a sandbox and print its id",
 		Long: `Start a sandbox and print its id. It takes the flags of "cloister run". A command starts in the
 background, and --timeout bounds each command.`,
 		Example: `  cloister sandbox create --simulate --in project --ttl 2h
-  cloister sandbox create --simulate -- python3 -m http.server 8000`,
+  cloister sandbox create --simulate -- python3 -m http.server 8000
+  cloister sandbox create --from "$checkpoint"`,
 		RunE: func(cmd *cobra.Command, command []string) error {
-			return f.launch(cmd.Context(), command, createSandbox)
+			return f.launch(cmd.Context(), command, f.create)
 		},
 	}
-	f.lasting, f.idle = true, true
 	f.add(cmd)
-	for _, name := range []string{"out", "receipt", "disclosure", "interactive", "tty"} {
-		_ = cmd.Flags().MarkHidden(name) // they are refused, with the command that takes them
-	}
+	cmd.Flags().StringVar(&f.origin.Checkpoint, "from", "", "start with the files and settings of `CHECKPOINT`, or of the latest of the sandbox with that id")
+	cmd.Flags().BoolVar(&f.origin.Older, "older", false, "go back to a checkpoint that is not its sandbox's latest")
 	return cmd
 }
 
-func createSandbox(ctx context.Context, client *launcher.Client, job launcher.Job) (*launcher.Result, error) {
-	ctx = interruptible(ctx)
-	sandbox, result, err := client.Start(ctx, job)
+// keepSandbox takes the outcome of a start, and prints the id.
+func keepSandbox(ctx context.Context, sandbox *launcher.Sandbox, result *launcher.Result, err error) (*launcher.Result, error) {
 	if blameSignal(result, err); err != nil {
 		return result, err
 	}

@@ -27,6 +27,7 @@ const (
 	typeExit
 	typeAccount
 	typeRequest
+	typeCheckpointed
 )
 
 // Frames that carry up to ChunkSize plain bytes.

@@ -10,6 +10,7 @@
 //	agent  Evidence     } for each broker that the manifest names
 //	owner  Release     /
 //	owner  a tree for each input
+//	owner  the checkpoint that the manifest names, if any, as Stdin
 //	agent  Started
 //	both   Stdin, Signal, Resize; Stdout, Stderr, StdinTaken
 //	agent  Exit

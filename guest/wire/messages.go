@@ -27,6 +27,8 @@ type Job struct {
 	WantOutput bool                `json:"want_output"`
 	// Receipt is set if the owner wants one.
 	Receipt *ReceiptRequest `json:"receipt,omitempty"`
+	// OwnerShare is the owner's part in the key of the checkpoint that the manifest names.
+	OwnerShare manifest.Bytes32 `json:"owner_share,omitzero"`
 	// Size is the terminal's, if the manifest asks for one.
 	Size Resize `json:"size"`
 }

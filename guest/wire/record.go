@@ -44,6 +44,8 @@ type Released struct {
 	Kind string `json:"kind,omitempty"`
 	// Header is the SHA-256 of the age header whose file key a sealing key gave.
 	Header manifest.Bytes32 `json:"header,omitzero"`
+	// Inherited marks one that was not released again, but whose policy let a checkpoint be restored.
+	Inherited bool `json:"inherited,omitempty"`
 }
 
 // A SignedRecord keeps a Record's JSON as it was signed.

@@ -1,5 +1,7 @@
 package wire
 
+import "github.com/cloister/cloister/attest/manifest"
+
 // In a sandbox, the owner's connection carries yamux once the agent has said
 // Started. The owner opens a stream for each Request, which then goes on:
 //
@@ -8,11 +10,13 @@ package wire
 //	Get      agent  Started, then a tree
 //	Forward  agent  Started, then both the connection's own bytes
 //	Finish   as a run does, from Started on
+//
+// After Checkpoint the agent sends the ciphertext as Stdout, and then Checkpointed.
 
 // Finished is the outcome of a sandbox, whose commands each have their own.
 const Finished Outcome = "finished"
 
-// A Request has exactly one of its first five fields set.
+// A Request has exactly one of its fields down to Finish set.
 type Request struct {
 	Exec *Exec `json:"exec,omitempty"`
 	// Put and Get are paths as the workload sees them.
@@ -20,6 +24,8 @@ type Request struct {
 	Get []byte `json:"get,omitempty"`
 	// Forward is a port on the workload's loopback.
 	Forward uint16 `json:"forward,omitempty"`
+	// Checkpoint is the owner's share in the key of a new checkpoint.
+	Checkpoint *manifest.Bytes32 `json:"checkpoint,omitempty"`
 	// Finish ends every process, and asks for the account.
 	Finish bool `json:"finish,omitempty"`
 	// Name goes with Put, and is used if that is an existing folder.

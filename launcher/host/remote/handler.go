@@ -30,6 +30,7 @@ func (s *Server) routes() http.Handler {
 	routes.Handle("PUT /v1/vms/{vm}/state", s.guard("state", answer(s.setState)))
 	routes.Handle("PUT /v1/vms/{vm}/streams/{stream}", s.guard("open", s.attach))
 	routes.Handle("POST /v1/vms/{vm}/streams/{stream}", s.guard("resume", s.attach))
+	s.routeCheckpoints(routes)
 	return routes
 }
 

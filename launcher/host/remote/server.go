@@ -64,6 +64,7 @@ type Server struct {
 	key     ed25519.PrivateKey
 	roster  *roster
 	store   *store // nil on a private runner, which reads its user's files in place
+	shelves shelves
 	machine machine
 	metrics *metrics
 	ledger  ledger
@@ -99,6 +100,7 @@ func (h Home) Open(ctx context.Context, options Options) (*Server, error) {
 	if s.unlock, err = tryLock(ctx, h.path("serve.lock"), time.Second); err != nil {
 		return nil, fmt.Errorf("another server has the runner in %s: %w", h.Dir, err)
 	}
+	s.shelves.dir = h.path("checkpoints")
 	if s.store, err = openStore(h.path("files"), s.machine.freeDisk); err == nil {
 		err = s.ledger.open(h)
 	}

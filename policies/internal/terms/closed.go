@@ -14,7 +14,7 @@ import (
 var considered = map[reflect.Type][]string{
 	reflect.TypeFor[manifest.Manifest](): {
 		"Image", "Command", "SkipEntrypoint", "Env", "WorkDir", "Inputs", "Limits", "Writable", "Egress", "Network",
-		"Secrets", "Recipients", "Labels", "Interactive", "Terminal", "Owner",
+		"Secrets", "Recipients", "Labels", "Interactive", "Terminal", "Restore", "Owner",
 		// Encode accepts one Version, and Nonce influences nothing.
 		"Version", "Nonce",
 	},
@@ -30,6 +30,7 @@ var considered = map[reflect.Type][]string{
 func init() {
 	maps.Copy(considered, inputFields)
 	maps.Copy(considered, limitFields)
+	maps.Copy(considered, restoreFields)
 }
 
 func judgeRemainder(m *manifest.Manifest) Finding {

@@ -24,7 +24,7 @@ func Draft(m *manifest.Manifest, disclosure manifest.Disclosure, data []string) 
 	for _, dim := range dimensions {
 		c["limits"] += "\n" + dim.key + ": " + dim.show(dim.of(m.Limits))
 	}
-	for key, on := range map[string]bool{"skip_entrypoint": m.SkipEntrypoint, "interactive": m.Interactive, "terminal": m.Terminal} {
+	for key, on := range map[string]bool{"skip_entrypoint": m.SkipEntrypoint, "interactive": m.Interactive, "terminal": m.Terminal, "restore": m.Restores()} {
 		if on {
 			c[key] = "true"
 		}

@@ -39,6 +39,7 @@ func ReadExample(v document.Value, base manifest.Manifest, d manifest.Disclosure
 		},
 		"interactive": func(v document.Value) { m.Interactive = v.Bool() },
 		"terminal":    func(v document.Value) { m.Terminal = v.Bool() },
+		"restore":     func(v document.Value) { m.Restore = exampleRestore(v) },
 		"limits":      func(v document.Value) { m.Limits = exampleLimits(v, m.Limits) },
 		"writable":    func(v document.Value) { m.Writable = exampleWritable(v) },
 		"labels": func(v document.Value) {

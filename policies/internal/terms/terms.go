@@ -29,12 +29,13 @@ type Terms struct {
 	writable       choice
 	interactive    bool
 	terminal       bool
+	restore        bool
 	rules          []rule.Rule
 }
 
 var keys = []string{
 	"image", "command", "skip_entrypoint", "workdir", "env", "inputs", "secrets", "egress", "network", "packages",
-	"recipients", "interactive", "terminal", "limits", "writable", "labels", "owner",
+	"recipients", "interactive", "terminal", "restore", "limits", "writable", "labels", "owner",
 }
 
 // Read reads conditions.
@@ -54,6 +55,7 @@ func Read(v document.Value) *Terms {
 		recipients:     readChoice(f.Get("recipients"), readRecipient),
 		interactive:    f.Get("interactive").Bool(),
 		terminal:       f.Get("terminal").Bool(),
+		restore:        f.Get("restore").Bool(),
 		limits:         readLimits(f.Need("limits", `give cpus, memory, disk and pids, or write "limits: any"`)),
 		writable:       readChoice(f.Get("writable"), readWorkdir),
 		labels:         readTable(f.Get("labels"), readText),
@@ -64,6 +66,9 @@ func Read(v document.Value) *Terms {
 	}
 	if t.terminal && !t.interactive {
 		f.Get("terminal").Faultf(`a terminal is interactive; add "interactive: true" or remove this line`)
+	}
+	if t.restore && !t.interactive {
+		f.Get("restore").Faultf(`only a sandbox is restored, and that is interactive; add "interactive: true" or remove this line`)
 	}
 	t.rules = rule.Read(f.Get("rules"), func() rule.Variables { return variables(new(manifest.Manifest), disclose(nil)) })
 	return t
@@ -89,7 +94,7 @@ func (t *Terms) Judge(m *manifest.Manifest, disclosure manifest.Disclosure, now 
 		t.skipEntrypoint.judge("skip_entrypoint", switchText(m.SkipEntrypoint)),
 		t.workdir.judge("workdir", m.WorkDir),
 		t.env.judge("env", "environment variable", environment(m, d)),
-		t.inputs.judge(m.Inputs, d),
+		t.inputsOf(m).judge(m.Inputs, d),
 		t.secrets.judge("secrets", "secret", secretSources(m)),
 		judgeEgress(t.egress, m.Egress),
 		t.network.judge(m),
@@ -97,6 +102,7 @@ func (t *Terms) Judge(m *manifest.Manifest, disclosure manifest.Disclosure, now 
 		judgeRecipients(t.recipients, m.Recipients),
 		judgePermission("interactive", t.interactive, m.Interactive, "the job is interactive"),
 		judgePermission("terminal", t.terminal, m.Terminal, "the job has a terminal"),
+		judgePermission("restore", t.restore, m.Restores(), "the job starts from a checkpoint"),
 		t.limits.judge(m.Limits),
 		judgeWritable(t.writable, m.Writable),
 		t.labels.judge("labels", "label", labels(m)),
@@ -140,6 +146,7 @@ func (t *Terms) Weaknesses() []string {
 	}
 	weak = append(weak, t.inputs.weaknesses()...)
 	add(t.interactive, "interactive: true lets the job's owner send commands and data that the manifest does not show")
+	add(t.restore, "restore: true lets the job's owner bring files that the manifest does not show, in place of any input")
 	add(t.recipients.anything, "recipients: any lets the job's owner choose who reads the output")
 	add(t.recipients.unset && len(t.recipients.values) > 0, "recipients: unset lets the job's owner leave the output unsealed")
 	add(slices.ContainsFunc(t.egress, func(e manifest.Egress) bool { return e.HostVisible }),

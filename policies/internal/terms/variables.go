@@ -57,6 +57,7 @@ func variables(m *manifest.Manifest, d disclosed) rule.Variables {
 		"manifest.recipients":      rule.Of(m.Recipients),
 		"manifest.interactive":     rule.Of(m.Interactive),
 		"manifest.terminal":        rule.Of(m.Terminal),
+		"manifest.restore":         rule.Of(m.Restores()),
 		"manifest.limits":          rule.Of(limits),
 		"manifest.writable":        rule.Of(m.Writable),
 		"manifest.labels":          rule.Of(m.Labels),

@@ -106,6 +106,12 @@ func (r *rows) job(m *manifest.Manifest) {
 	for _, dir := range m.Writable {
 		r.add("writable", strconv.Quote(dir))
 	}
+	if c := m.Restore.Checkpoint; m.Restores() {
+		r.add("restored", fmt.Sprintf("checkpoint %.16s, version %d of a sandbox with the manifest %s", c.SHA256, c.Version, c.Manifest))
+	}
+	if m.Restore.Older {
+		r.add("", "which need not have been its latest")
+	}
 	for _, v := range m.Env {
 		r.add("variable", strconv.Quote(v.Name))
 	}
@@ -142,6 +148,9 @@ func secretText(m *manifest.Manifest, s audit.Secret) string {
 		return fmt.Sprintf("%q, supplied by the owner", s.Name)
 	}
 	trust := "unvouched: not pinned"
+	if s.Inherited {
+		s.Kind = "inherited " + s.Kind
+	}
 	if s.Vouched {
 		trust = fmt.Sprintf("pinned, entry %d of its log", s.LogIndex)
 	}

@@ -1,0 +1,218 @@
+package launcher
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/launcher/host"
+	"github.com/cloister/cloister/launcher/internal/cache"
+	"github.com/cloister/cloister/policies"
+)
+
+const stubVersion = 1
+
+// A Checkpoint is a sandbox's files as they once were, encrypted, on a host.
+type Checkpoint struct {
+	// ID is the start of the ciphertext's SHA-256.
+	ID string `json:"id"`
+	// Sandbox is the id of the one that it was made of, if that was kept.
+	Sandbox string `json:"sandbox,omitempty"`
+	// Version counts that sandbox's checkpoints.
+	Version   uint64          `json:"version"`
+	Created   time.Time       `json:"created"`
+	Size      int64           `json:"size"`
+	Platform  attest.Platform `json:"platform"`
+	Simulated bool            `json:"simulated"`
+	// Lineage lists the secrets whose policies a restore must pass.
+	Lineage []manifest.Received `json:"lineage,omitempty"`
+	// Runner is the Client.RunnerName of the host that stores it, and empty for the state folder.
+	Runner string `json:"runner,omitempty"`
+}
+
+// A stub is what an owner keeps of a checkpoint. Without it, the ciphertext is of no use to anyone.
+type stub struct {
+	Format     int                 `json:"format"`
+	Checkpoint Checkpoint          `json:"checkpoint"`
+	Described  manifest.Checkpoint `json:"described"`
+	Share      manifest.Bytes32    `json:"share"`
+	// The rest is how the sandbox was set up.
+	Manifest   []byte              `json:"manifest"`
+	Disclosure manifest.Disclosure `json:"disclosure"`
+	Choices    choices             `json:"choices"`
+	// Policy is nil if the job named none.
+	Policy *policies.Policy `json:"policy,omitempty"`
+}
+
+// choices are those of a job that its manifest and policy do not show.
+type choices struct {
+	Kernel string `json:"kernel,omitempty"`
+	// Image and Policy say that the job named one.
+	Image  bool `json:"image,omitempty"`
+	Policy bool `json:"policy,omitempty"`
+}
+
+// ErrUnknownCheckpoint means that no checkpoint with that id, or of a sandbox with that
+// id, was made from this state folder, or that it has been removed.
+var ErrUnknownCheckpoint = errors.New("no checkpoint that was made here has this id")
+
+func (d Dirs) stubs() string { return filepath.Join(d.State, "checkpoints") }
+
+func (d Dirs) stub(id string) string { return filepath.Join(d.stubs(), id+".json") }
+
+// Checkpoints lists those made from c's state folder, oldest first. It asks no runner.
+func (c *Client) Checkpoints() ([]Checkpoint, error) {
+	c, err := c.withDefaults()
+	if err != nil {
+		return nil, err
+	}
+	stubs, err := c.readStubs()
+	all := []Checkpoint{}
+	for _, s := range stubs {
+		all = append(all, s.Checkpoint)
+	}
+	return all, err
+}
+
+// FindCheckpoint describes one, so that the caller can give c the right Runner. A
+// sandbox's id stands for its latest.
+func (c *Client) FindCheckpoint(id string) (Checkpoint, error) {
+	c, err := c.withDefaults()
+	if err != nil {
+		return Checkpoint{}, err
+	}
+	s, err := c.findStub(id)
+	return s.Checkpoint, err
+}
+
+// RemoveCheckpoint deletes a checkpoint from its host, which must be c's Runner if it
+// is one, and the owner's share of its key.
+func (c *Client) RemoveCheckpoint(ctx context.Context, id string) error {
+	c, err := c.withDefaults()
+	if err != nil {
+		return err
+	}
+	s, err := c.readStub(id)
+	if err != nil {
+		return err
+	}
+	shelf, err := c.shelfOf(s.Checkpoint, c.Runner)
+	if err == nil {
+		err = shelf.Delete(ctx, s.Described.SHA256)
+	}
+	if err != nil {
+		return err
+	}
+	return os.Remove(c.Dirs.stub(id))
+}
+
+// ForgetCheckpoint deletes only the owner's share of a checkpoint's key, for when its host is gone.
+func (c *Client) ForgetCheckpoint(id string) error {
+	c, err := c.withDefaults()
+	if err != nil {
+		return err
+	}
+	s, err := c.readStub(id)
+	if errors.Is(err, ErrUnknownCheckpoint) {
+		return err
+	}
+	return errors.Join(c.Dirs.shelf().Delete(context.Background(), s.Described.SHA256), os.Remove(c.Dirs.stub(id)))
+}
+
+func (d Dirs) shelf() host.Folder { return host.Folder(filepath.Join(d.stubs(), "sealed")) }
+
+func runnerShelf(runner host.Runner) host.Shelf {
+	if shelver, ok := runner.(host.Shelver); ok {
+		return shelver.Shelf()
+	}
+	return nil
+}
+
+func (c *Client) shelfOf(k Checkpoint, runner host.Runner) (host.Shelf, error) {
+	if k.Runner == "" {
+		return c.Dirs.shelf(), nil
+	} else if shelf := runnerShelf(runner); shelf != nil {
+		return shelf, nil
+	}
+	return nil, fmt.Errorf("checkpoint %s is stored on the runner %q, which was not given", k.ID, k.Runner)
+}
+
+func (c *Client) readStub(id string) (s stub, err error) {
+	if len(id) != checkpointIDLength || strings.Trim(id, "0123456789abcdef") != "" {
+		return s, fmt.Errorf("%.40q: %w", id, ErrUnknownCheckpoint)
+	}
+	data, err := os.ReadFile(c.Dirs.stub(id))
+	if errors.Is(err, fs.ErrNotExist) {
+		return s, fmt.Errorf("%q: %w", id, ErrUnknownCheckpoint)
+	} else if err != nil {
+		return s, err
+	}
+	var head struct{ Format int }
+	if json.Unmarshal(data, &head) == nil && head.Format != stubVersion {
+		return s, fmt.Errorf("%s has format %d, and this program reads format %d", c.Dirs.stub(id), head.Format, stubVersion)
+	}
+	if err := json.Unmarshal(data, &s); err != nil || s.Checkpoint.ID != id || s.Described.Version == 0 {
+		return stub{}, fmt.Errorf("%s is damaged", c.Dirs.stub(id))
+	}
+	return s, nil
+}
+
+func (c *Client) readStubs() (all []stub, err error) {
+	entries, err := os.ReadDir(c.Dirs.stubs())
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	for _, e := range entries {
+		if s, err := c.readStub(strings.TrimSuffix(e.Name(), ".json")); err == nil {
+			all = append(all, s)
+		} else if !errors.Is(err, ErrUnknownCheckpoint) {
+			c.Warn(err.Error())
+		}
+	}
+	slices.SortFunc(all, func(a, b stub) int {
+		return cmp.Or(a.Checkpoint.Created.Compare(b.Checkpoint.Created), cmp.Compare(a.Described.Version, b.Described.Version))
+	})
+	return all, nil
+}
+
+func (c *Client) findStub(id string) (stub, error) {
+	s, err := c.readStub(id)
+	if !errors.Is(err, ErrUnknownCheckpoint) || id == "" {
+		return s, err
+	}
+	if latest, found := c.latestStub(func(s stub) bool { return s.Checkpoint.Sandbox == id }); found {
+		return latest, nil
+	}
+	return s, err
+}
+
+func (c *Client) latestStub(match func(stub) bool) (latest stub, found bool) {
+	all, _ := c.readStubs() // what cannot be listed cannot be restored either
+	for _, s := range all {
+		if match(s) && s.Described.Version > latest.Described.Version {
+			latest, found = s, true
+		}
+	}
+	return latest, found
+}
+
+func (c *Client) writeStub(s stub) error {
+	data, err := json.Marshal(s)
+	if err == nil {
+		err = cache.WriteFile(c.Dirs.stub(s.Checkpoint.ID), data, 0o600)
+	}
+	if err != nil {
+		return err
+	}
+	return host.Folder(c.Dirs.stubs()).Sync()
+}

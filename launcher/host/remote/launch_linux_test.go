@@ -33,6 +33,7 @@ func TestTheWholeSpecArrives(t *testing.T) {
 	s, want := newSite(t), newSpec(t)
 	want.Manifest[0], want.Scratch, want.Cold, want.Fault = 1, mib, true, host.FaultDebug
 	want.Egress = []manifest.Egress{{Host: "example.com", Port: 443, HostVisible: true}}
+	want.Pool = host.Pool{Size: 1, Idle: time.Hour}
 	for field, value := range reflect.ValueOf(want).Fields() {
 		if value.IsZero() {
 			t.Errorf("Spec.%s is new: carry it in launchRequest, check it there, and set it here", field.Name)
@@ -52,7 +53,8 @@ func TestTheWholeSpecArrives(t *testing.T) {
 		}
 		*path = *paths(&want)[i]
 	}
-	if !reflect.DeepEqual(got, want) {
+	s.awaitPooled(t, 1) // which is the server's work, and not its Runner's
+	if want.Pool = (host.Pool{}); !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v, want %+v", got, want)
 	}
 	if vm.Destroy(); !guest.mux.IsClosed() || !s.counts(`vms{tenant="default"} 0`) {

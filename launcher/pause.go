@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"time"
 
 	"github.com/cloister/cloister/launcher/host"
@@ -111,8 +110,8 @@ func (c *Client) switchKept(ctx context.Context, id string, change func(host.Pau
 	})
 }
 
-// State asks the runner about a kept VM, and does not wake it. One that its own
-// runner no longer has is forgotten, with [host.ErrNotFound].
+// State asks the runner about a kept VM, and does not wake it. If the runner has no
+// such VM for this caller, the error is [host.ErrNotFound].
 func (c *Client) State(ctx context.Context, id string) (state host.State, err error) {
 	err = c.withKept(ctx, id, func(_ Kept, vm host.VM) (err error) {
 		state, err = stateOf(ctx, vm)
@@ -138,8 +137,6 @@ func (c *Client) withKept(ctx context.Context, id string, use func(Kept, host.VM
 	if err == nil {
 		defer vm.Destroy()
 		err = use(t.Kept, vm)
-	} else if errors.Is(err, host.ErrNotFound) && c.RunnerName == t.Runner { // another never had it
-		_ = os.Remove(c.Dirs.ticket(id))
 	}
 	if err != nil {
 		return fmt.Errorf("%s: %w", id, err)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -59,8 +60,14 @@ func listKept(ctx context.Context) ([]launcher.Kept, error) {
 			continue
 		}
 		asking.Go(func() error {
-			if state, err := client.State(ctx, k.ID); err == nil || errors.Is(err, host.ErrNotFound) {
+			state, err := client.State(ctx, k.ID)
+			gone := errors.Is(err, host.ErrNotFound)
+			if err == nil || gone {
 				k.State = state
+			}
+			// Any other runner says the same to another tenant's token, and a list must not cost an owner's key.
+			if gone && strings.HasPrefix(k.Runner, privatePrefix) {
+				_ = client.Remove(ctx, k.ID) // or the next list will
 			}
 			return nil
 		})

@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -56,6 +57,7 @@ type echoRunner struct {
 type echoVM struct {
 	spec       host.Spec
 	mux, guest *yamux.Session
+	paused     atomic.Bool
 }
 
 func (r *echoRunner) Launch(ctx context.Context, spec host.Spec) (host.VM, error) {

@@ -39,6 +39,8 @@ func TestASpareGoesOnceToItsOwnTenantAndSpec(t *testing.T) {
 	<-s.runner.vms
 	spare := <-s.runner.vms
 
+	eventually(t, "the spare is paused", spare.paused.Load)
+
 	other := spec
 	other.Manifest[0], other.Pool = 1, host.Pool{}
 	if host.Warm(launch(t, c, other)) || host.Warm(launch(t, s.tenant("other"), spec)) {

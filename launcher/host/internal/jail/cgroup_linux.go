@@ -93,6 +93,8 @@ func joinCgroup(attr *syscall.SysProcAttr, memory int64) (release func(), err er
 		release()
 		return nil, err
 	}
+	// A paused guest would be the first to go to disk. A kernel without swap has no such file.
+	_ = set(dir, "memory.swap.max", "0")
 	attr.UseCgroupFD, attr.CgroupFD = true, int(f.Fd())
 	return release, nil
 }

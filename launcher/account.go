@@ -58,7 +58,10 @@ func (sb *sandbox) account(ctx context.Context, exit wire.Exit, r *Result) error
 		return sb.accountSealed(ctx, exit, r)
 	}
 	var tree receipt.Listing
-	out := &outputs{dir: sb.job.OutDir, partial: exit.Outcome.CutShort() || sb.command.Outcome.CutShort(), failed: exit.Code != 0 || sb.command.Code != 0, warn: sb.Warn}
+	out := &outputs{dir: sb.job.OutDir, partial: exit.Outcome.CutShort(), failed: exit.Code != 0, warn: sb.Warn}
+	if c := sb.command; c != nil {
+		out.partial, out.failed = out.partial || c.Outcome.CutShort(), c.Code != 0
+	}
 	if out.dir != "" {
 		meter := meter{ctx: ctx, what: "receiving /out", report: sb.Progress}
 		err := sb.conn.ReceiveTree(sb.manifest.Limits.Disk, meter.visitor(wire.Listing(&tree, out.write)))

@@ -39,7 +39,7 @@ type plan struct {
 	owner      ed25519.PrivateKey
 	inputBytes int64
 	// command is how the one command of a pooled run ended.
-	command wire.Exit
+	command *wire.Exit
 
 	// embedded is to hold secrets, and is nil if there are none. brokers are the others.
 	embedded *keys.Broker

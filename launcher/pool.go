@@ -203,7 +203,7 @@ func (s *Sandbox) runSteps(ctx context.Context, job Job, r *Result) error {
 	}
 
 	r.begin(&r.Phases.Account)
-	s.sb.command = wire.Exit{Outcome: wire.Outcome(ran.Outcome), Code: uint8(ran.ExitStatus)}
+	s.sb.command = &wire.Exit{Outcome: wire.Outcome(ran.Outcome), Code: uint8(ran.ExitStatus)}
 	end, err := s.Finish(ctx, Collection{OutDir: job.OutDir, Receipt: job.Receipt})
 	// The end has an outcome of its own only if /out passed its limit.
 	if end.Outcome == Finished || ran.Outcome != Exited && ran.Outcome != Signaled {

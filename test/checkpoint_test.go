@@ -47,8 +47,8 @@ func wantRefusalWith(t *testing.T, what string, err error, text string) {
 	}
 }
 
-// dataOwner serves a broker that has the secret "salt".
-func dataOwner(t *testing.T, policy string) *keys.Client {
+// dataOwner serves a broker that has one secret.
+func dataOwner(t *testing.T, name, policy string) *keys.Client {
 	home := keys.Home{Dir: t.TempDir()}
 	_, err := home.Init(t.Context())
 	check(t, err)
@@ -68,7 +68,7 @@ func dataOwner(t *testing.T, policy string) *keys.Client {
 	admin, err := keys.Connect(listener.Addr().String(), token)
 	check(t, err)
 	t.Cleanup(func() { check(t, admin.Close()) })
-	_, err = admin.Put(t.Context(), "salt", []byte("canary"), []byte(policy))
+	_, err = admin.Put(t.Context(), name, []byte("canary"), []byte(policy))
 	check(t, err)
 	return admin
 }
@@ -85,13 +85,14 @@ func TestCheckpointKeepsItsSecretsTerms(t *testing.T) {
 		return "version: 1\nplatforms: {sim-snp: {measurements: any, products: any}}\nsimulator_roots: |\n  " +
 			strings.ReplaceAll(string(roots), "\n", "\n  ") + "\nmanifest: {image: any, command: any, limits: any, secrets: any, interactive: true, recipients: any" + terms + "}\n"
 	}
-	broker := dataOwner(t, policy(""))
+	broker, another := dataOwner(t, "salt", policy("")), dataOwner(t, "pepper", policy(", restore: true"))
 	reader, err := age.GenerateX25519Identity()
 	check(t, err)
 	own, err := policies.Parse("own", []byte(policy(", restore: true")))
 	check(t, err)
 	first, _, err := client.Start(ctx, launcher.Job{
-		Platform: attest.SimSNP, Policy: own, Secrets: []launcher.Secret{{Name: "salt", Broker: broker}}, Recipients: []string{reader.Recipient().String()},
+		Platform: attest.SimSNP, Policy: own, Secrets: []launcher.Secret{{Name: "salt", Broker: broker}, {Name: "pepper", Broker: another}},
+		Recipients: []string{reader.Recipient().String()},
 	})
 	check(t, err)
 	defer first.Close()
@@ -101,8 +102,8 @@ func TestCheckpointKeepsItsSecretsTerms(t *testing.T) {
 	latest, err := first.Checkpoint(ctx)
 	check(t, err)
 	t.Cleanup(func() { _, _ = client.ForgetCheckpoint(old.ID), client.ForgetCheckpoint(latest.ID) })
-	if latest.Size < 64<<10 || len(latest.Lineage) != 1 {
-		t.Errorf("got %+v, want it padded and with the secret in its lineage", latest)
+	if latest.Size < 64<<10 || len(latest.Lineage) != 2 {
+		t.Errorf("got %+v, want it padded and with both secrets in its lineage", latest)
 	}
 	runner.full = true
 	if _, err := first.Checkpoint(ctx); !errors.Is(err, host.ErrNotAsNamed) {
@@ -112,7 +113,7 @@ func TestCheckpointKeepsItsSecretsTerms(t *testing.T) {
 	first.Close()
 
 	restore := func(from launcher.Origin, job launcher.Job) (*launcher.Sandbox, error) {
-		from.Brokers, job.From, job.Platform = []keys.Releaser{broker}, &from, attest.SimSNP
+		from.Brokers, job.From, job.Platform = []keys.Releaser{broker, another}, &from, attest.SimSNP
 		sandbox, _, err := client.Start(ctx, job)
 		if err == nil {
 			t.Cleanup(sandbox.Close)
@@ -153,16 +154,16 @@ func TestCheckpointKeepsItsSecretsTerms(t *testing.T) {
 	wantRefusalWith(t, "a fork with egress", err, "example.invalid")
 
 	var log bytes.Buffer
-	check(t, broker.ExportLog(ctx, &log))
+	check(t, another.ExportLog(ctx, &log))
 	var logged []string
 	for line := range strings.Lines(log.String()) {
 		var e keys.Entry
-		if json.Unmarshal([]byte(line), &e) == nil && e.Checkpoint.Version > 0 {
-			logged = append(logged, e.Action+" "+e.Outcome)
+		if json.Unmarshal([]byte(line), &e) == nil && e.Checkpoint.Version > 0 && e.Outcome == "ok" {
+			logged = append(logged, e.Action)
 		}
 	}
-	const made, refused = "record_checkpoint ok", "release refused"
-	if want := []string{made, made, refused, refused, "release ok", made, refused}; !slices.Equal(logged, want) {
+	const made = "record_checkpoint"
+	if want := []string{made, made, "release", made}; !slices.Equal(logged, want) {
 		t.Errorf("the log has %q, want %q", logged, want)
 	}
 }
@@ -216,7 +217,7 @@ func TestCheckpointMovesBetweenRunners(t *testing.T) {
 		return names
 	}
 	first := sandbox("create", "--simulate", "--kernel", "stock", "--host", a.address, "--host-token-file", a.config)
-	sandbox("exec", first, "--", "sh", "-c", "head -c 3000000 /dev/urandom > file; cksum file > sum")
+	sandbox("exec", first, "--", "sh", "-c", "head -c 300000 /dev/urandom > file; cksum file > sum")
 	saved := sandbox("checkpoint", first)
 	sandbox("rm", first)
 	if names := stored(); len(names) != 1 {

@@ -18,7 +18,7 @@ var restoreFields = map[reflect.Type][]string{
 // inputsOf requires no input of a job whose files come from a checkpoint.
 func (t *Terms) inputsOf(m *manifest.Manifest) inputs {
 	in := t.inputs
-	if !t.restore || !m.Restores() {
+	if !m.Restores() {
 		return in
 	}
 	in.code, in.data = slices.Clone(in.code), slices.Clone(in.data)

@@ -35,9 +35,10 @@ func (h *heritage) keep(m *manifest.Manifest, broker manifest.Bytes32, released 
 		h.own, h.restored = map[manifest.Bytes32][]byte{}, map[manifest.Bytes32][]byte{}
 	}
 	for _, g := range grants {
-		if g.Delivery == wire.AsCheckpointShare {
+		switch g.Delivery {
+		case wire.AsCheckpointShare:
 			h.own[broker] = g.Secret.Value
-		} else if g.Delivery == wire.AsRestoreShare {
+		case wire.AsRestoreShare:
 			h.restored[broker] = g.Secret.Value
 		}
 	}

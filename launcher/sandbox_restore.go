@@ -9,6 +9,7 @@ import (
 	"maps"
 	"reflect"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/cloister/cloister/attest"
@@ -146,13 +147,18 @@ func (l *Limits) inherit(m manifest.Limits) {
 	l.CPUTime = cmp.Or(l.CPUTime, time.Duration(m.CPUTimeMS)*time.Millisecond)
 }
 
-// describeOrigin comes after describeNetwork.
+// describeOrigin comes after describeNetwork and describeWritable.
 func (p *plan) describeOrigin() error {
 	o, m := p.job.From, p.manifest
 	if o == nil {
 		return nil
 	} else if o.parent == nil {
 		return errors.New("only a sandbox starts from a checkpoint")
+	}
+	for _, dir := range o.parent.Writable {
+		if !slices.ContainsFunc(m.Writable, func(w string) bool { return strings.HasPrefix(dir+"/", strings.TrimSuffix(w, "/")+"/") }) {
+			return fmt.Errorf("the checkpoint has the files of %s: add --writable %[1]s", dir)
+		}
 	}
 	m.Interactive, m.Restore = true, manifest.Restore{Checkpoint: o.stub.Described, Older: o.Older}
 	if !o.FilesOnly && len(m.Egress) == 0 && reflect.ValueOf(m.Network).IsZero() {

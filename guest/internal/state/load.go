@@ -42,7 +42,9 @@ func (f Files) Load(r io.Reader, inputs []string) error {
 		if l.seen[h.Name] = true; l.isInput(h.Name) {
 			continue
 		}
-		if err = l.create(h, archive); err == nil && h.Typeflag == tar.TypeDir {
+		if err = l.create(h, archive); errors.Is(err, errAbsent) {
+			continue
+		} else if err == nil && h.Typeflag == tar.TypeDir {
 			folders = append(folders, h)
 		} else if err == nil {
 			err = l.stamp(h)
@@ -53,7 +55,7 @@ func (f Files) Load(r io.Reader, inputs []string) error {
 	}
 	// A folder's mode may forbid all of that, and its time would not survive it.
 	for _, h := range slices.Backward(folders) {
-		if err := errors.Join(l.prune(h.Name), l.stamp(h)); err != nil {
+		if err := errors.Join(l.prune(h.Name, false), l.stamp(h)); err != nil {
 			return fmt.Errorf("%q: %w", h.Name, err)
 		}
 	}
@@ -68,12 +70,17 @@ func (l *loader) leadsToInput(name string) bool {
 	return slices.ContainsFunc(l.inputs, func(input string) bool { return isBelow(input, name) })
 }
 
+// errAbsent is for a file that the agent made in the other guest, and has no need of in this one.
+var errAbsent = errors.New("it is not in this guest")
+
 func (l *loader) create(h *tar.Header, content io.Reader) error {
 	old, err := os.Lstat(h.Name)
 	image, isImages := h.PAXRecords[inImage]
 	switch {
 	case isImages && image != l.Image:
 		return errors.New("it is a file of another image: restore with the --image that the sandbox had")
+	case isImages && errors.Is(err, fs.ErrNotExist) && isBelow(h.Name, "/etc"):
+		return errAbsent
 	case isImages:
 		return err
 	case err != nil:
@@ -125,13 +132,15 @@ func (l *loader) write(h *tar.Header, flags int, content io.Reader) (err error) 
 		if _, err := io.ReadFull(content, chunk); err != nil {
 			return err
 		}
-		for start, end := 0, 0; start < len(chunk); start = end + len(l.zeros) {
-			for end = start; end < len(chunk) && !bytes.HasPrefix(chunk[end:], l.zeros); {
+		for start := 0; start < len(chunk); {
+			end := start
+			for end < len(chunk) && !bytes.HasPrefix(chunk[end:], l.zeros) {
 				end = min(end+len(l.zeros), len(chunk))
 			}
 			if _, err := file.WriteAt(chunk[start:end], at+int64(start)); err != nil {
 				return err
 			}
+			start = end + len(l.zeros)
 		}
 	}
 	return file.Truncate(h.Size)
@@ -160,8 +169,9 @@ func (l *loader) unlock(dir string, info fs.FileInfo) error {
 	return nil
 }
 
-// prune removes from dir what the image has there, and the workload had removed.
-func (l *loader) prune(dir string) error {
+// prune removes from dir what the image has there, and the workload had removed. The
+// agent's files go only with their folder.
+func (l *loader) prune(dir string, gone bool) error {
 	entries, err := os.ReadDir(dir)
 	for _, e := range entries {
 		name := path.Join(dir, e.Name())
@@ -169,7 +179,7 @@ func (l *loader) prune(dir string) error {
 			continue
 		}
 		info, err := e.Info()
-		if err == nil && !l.isAgents(name, info) {
+		if err == nil && (gone || !l.isAgents(name, info)) {
 			err = l.remove(name, info)
 		}
 		if err != nil && !errors.Is(err, fs.ErrPermission) {
@@ -184,7 +194,7 @@ func (l *loader) prune(dir string) error {
 
 func (l *loader) remove(name string, info fs.FileInfo) error {
 	if info.IsDir() {
-		if err := errors.Join(l.unlock(name, info), l.prune(name)); err != nil {
+		if err := errors.Join(l.unlock(name, info), l.prune(name, true)); err != nil {
 			return err
 		}
 	}

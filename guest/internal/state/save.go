@@ -88,7 +88,7 @@ func (l *limited) Write(p []byte) (int, error) {
 
 func (s *saver) save(name string) error {
 	info, err := os.Lstat(name)
-	if err != nil || s.isAgents(name, info) {
+	if err != nil || s.isAgents(name, info) && !info.Mode().IsRegular() {
 		return err
 	}
 	mode := stat(info).Mode & 0o7777
@@ -146,7 +146,8 @@ func (s *saver) file(name string, h *tar.Header, info fs.FileInfo) error {
 	} else if s.owns(info) || !errors.Is(err, fs.ErrPermission) {
 		return err
 	}
-	if file == nil || s.isImages(name, file, info) {
+	// A file of the agent's may stand in place of the image's, which must not count as removed.
+	if file == nil || s.isAgents(name, info) || s.isImages(name, file, info) {
 		h.PAXRecords = map[string]string{inImage: s.Image}
 		return s.tar.WriteHeader(h)
 	}

@@ -73,6 +73,17 @@ func dataOwner(t *testing.T, name, policy string) *keys.Client {
 	return admin
 }
 
+// shuttle keeps 20 files on the move, so that only a checkpoint of one moment has each once.
+const shuttle = `
+import os
+os.mkdir("a"); os.mkdir("z")
+for i in range(20): open(f"a/{i}", "w").close()
+if os.fork() == 0:
+    while True:
+        for old, new in "az", "za":
+            for i in range(20): os.rename(f"{old}/{i}", f"{new}/{i}")
+`
+
 func TestCheckpointKeepsItsSecretsTerms(t *testing.T) {
 	needVM(t)
 	t.Parallel()
@@ -96,7 +107,7 @@ func TestCheckpointKeepsItsSecretsTerms(t *testing.T) {
 	})
 	check(t, err)
 	defer first.Close()
-	shell(t, first, "cp /run/secrets/salt kept")
+	shell(t, first, "cp /run/secrets/salt kept; python3 -c '"+shuttle+"'")
 	old, err := first.Checkpoint(ctx)
 	check(t, err)
 	latest, err := first.Checkpoint(ctx)
@@ -146,7 +157,7 @@ func TestCheckpointKeepsItsSecretsTerms(t *testing.T) {
 	// A sandbox that never asks for the secret still passes its terms on.
 	second, err := restore(bare, sealed)
 	check(t, err)
-	shell(t, second, "grep -q canary kept && test ! -e /run/secrets/salt")
+	shell(t, second, "grep -q canary kept && test ! -e /run/secrets/salt && test $(ls -d a/* z/* 2>/dev/null | wc -l) = 20")
 	_, _, err = client.Fork(ctx, second, launcher.Job{
 		Platform: attest.SimSNP, From: &launcher.Origin{FilesOnly: true}, Recipients: sealed.Recipients,
 		Network: launcher.Network{Allow: []manifest.Egress{{Host: "example.invalid", Port: 443}}},
@@ -154,7 +165,7 @@ func TestCheckpointKeepsItsSecretsTerms(t *testing.T) {
 	wantRefusalWith(t, "a fork with egress", err, "example.invalid")
 
 	var log bytes.Buffer
-	check(t, another.ExportLog(ctx, &log))
+	check(t, broker.ExportLog(ctx, &log))
 	var logged []string
 	for line := range strings.Lines(log.String()) {
 		var e keys.Entry

@@ -35,8 +35,13 @@ func (v *vm) save(r snapshotRequest) error {
 	kernel, kernelErr := os.ReadFile(v.Kernel)
 	initrd, initrdErr := os.ReadFile(v.Initrd)
 	state, err := json.Marshal(savedVM{*v, int64(len(kernel)), int64(len(initrd))})
-	return errors.Join(kernelErr, initrdErr, err, os.WriteFile(r.State, state, 0o600),
-		os.WriteFile(r.Memory, append(kernel, initrd...), 0o600), os.Truncate(r.Memory, int64(v.Memory)<<20))
+	memory, createErr := os.OpenFile(r.Memory, os.O_WRONLY|os.O_CREATE, 0o600)
+	if err := errors.Join(kernelErr, initrdErr, err, createErr, os.WriteFile(r.State, state, 0o600)); err != nil {
+		return err
+	}
+	_, err = memory.Write(append(kernel, initrd...))
+	// Firecracker sizes the open file too. A confined VMM may not do so by path.
+	return errors.Join(err, memory.Truncate(int64(v.Memory)<<20), memory.Close())
 }
 
 func (v *vm) load(r snapshotRequest) error {

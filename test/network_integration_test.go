@@ -18,6 +18,7 @@ import (
 
 // None of these programs is told of a proxy, and the last two would not listen.
 func TestIntegrationNetworkClients(t *testing.T) {
+	t.Parallel()
 	needVM(t)
 	u, password, repos := startUpstreams(t), rand.Text(), t.TempDir()
 	git := func(args ...string) string {

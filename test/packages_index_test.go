@@ -1,20 +1,15 @@
 package test
 
 import (
-	"archive/tar"
 	"archive/zip"
 	"bytes"
-	"compress/gzip"
 	"crypto/sha256"
-	"crypto/sha512"
 	"crypto/tls"
-	"encoding/base64"
 	"fmt"
 	"io"
 	"maps"
 	"net/http"
 	"net/http/httptest"
-	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -121,25 +116,4 @@ func (x *packageIndex) addWheel(t *testing.T, name, version, published string, r
 		`{"filename": %q, "url": "https://%s", "hashes": {"sha256": "%x"}, "core-metadata": {"sha256": "%x"}, "upload-time": %q}`,
 		filename, at, sha256.Sum256(data), sha256.Sum256([]byte(metadata)), published))
 	return fmt.Sprintf("sha256:%x", sha256.Sum256(data)), at
-}
-
-// addTarball publishes a package for npm that exports its name and version. dependencies is JSON.
-func (x *packageIndex) addTarball(t *testing.T, name, version, published, dependencies string) {
-	members := fmt.Sprintf(`"name": %q, "version": %q, "dependencies": %s`, name, version, dependencies)
-	var buf bytes.Buffer
-	packed := gzip.NewWriter(&buf)
-	archive := tar.NewWriter(packed)
-	for _, file := range [][2]string{{"package.json", "{" + members + "}"}, {"index.js", fmt.Sprintf("module.exports = %q", name+" "+version)}} {
-		check(t, archive.WriteHeader(&tar.Header{Name: "package/" + file[0], Mode: 0o644, Size: int64(len(file[1]))}))
-		_, err := io.WriteString(archive, file[1])
-		check(t, err)
-	}
-	check(t, archive.Close())
-	check(t, packed.Close())
-	page, sum := "npm.test/"+name, sha512.Sum512(buf.Bytes())
-	at := page + "/-/" + filepath.Base(name) + "-" + version + ".tgz"
-	x.bodies[at] = buf.Bytes()
-	x.entries[page] = append(x.entries[page], fmt.Sprintf(`%q: {%s, "dist": {"tarball": "https://%s", "integrity": "sha512-%s"}}`,
-		version, members, at, base64.StdEncoding.EncodeToString(sum[:])))
-	x.times[page] = append(x.times[page], fmt.Sprintf("%q: %q", version, published))
 }

@@ -3,6 +3,13 @@
 package test
 
 import (
+	"archive/tar"
+	"bytes"
+	"compress/gzip"
+	"crypto/sha512"
+	"encoding/base64"
+	"fmt"
+	"io"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -10,6 +17,7 @@ import (
 )
 
 func TestIntegrationNPMThroughTheGate(t *testing.T) {
+	t.Parallel()
 	needVM(t)
 	x := newPackageIndex(t)
 	x.addTarball(t, "@co/ledger", "1.0.0", longAgo, `{"abacus": "^1"}`)
@@ -36,6 +44,7 @@ func TestIntegrationNPMThroughTheGate(t *testing.T) {
 }
 
 func TestIntegrationImageBuildReplacesAnOlderVersion(t *testing.T) {
+	t.Parallel()
 	needVM(t)
 	dir := t.TempDir()
 	for _, version := range []string{"1.0", "2.0"} {
@@ -46,4 +55,25 @@ func TestIntegrationImageBuildReplacesAnOlderVersion(t *testing.T) {
 	if direct := buildImage(t, dir, "--wheels", "2.0"); upgraded.RootHash != direct.RootHash {
 		t.Errorf("something of 1.0 is left in %s", upgraded.RootHash)
 	}
+}
+
+// addTarball publishes a package for npm that exports its name and version. dependencies is JSON.
+func (x *packageIndex) addTarball(t *testing.T, name, version, published, dependencies string) {
+	members := fmt.Sprintf(`"name": %q, "version": %q, "dependencies": %s`, name, version, dependencies)
+	var buf bytes.Buffer
+	packed := gzip.NewWriter(&buf)
+	archive := tar.NewWriter(packed)
+	for _, file := range [][2]string{{"package.json", "{" + members + "}"}, {"index.js", fmt.Sprintf("module.exports = %q", name+" "+version)}} {
+		check(t, archive.WriteHeader(&tar.Header{Name: "package/" + file[0], Mode: 0o644, Size: int64(len(file[1]))}))
+		_, err := io.WriteString(archive, file[1])
+		check(t, err)
+	}
+	check(t, archive.Close())
+	check(t, packed.Close())
+	page, sum := "npm.test/"+name, sha512.Sum512(buf.Bytes())
+	at := page + "/-/" + filepath.Base(name) + "-" + version + ".tgz"
+	x.bodies[at] = buf.Bytes()
+	x.entries[page] = append(x.entries[page], fmt.Sprintf(`%q: {%s, "dist": {"tarball": "https://%s", "integrity": "sha512-%s"}}`,
+		version, members, at, base64.StdEncoding.EncodeToString(sum[:])))
+	x.times[page] = append(x.times[page], fmt.Sprintf("%q: %q", version, published))
 }

@@ -9,6 +9,7 @@ import (
 
 // Confinement must not get in the way of the programs that people bring.
 func TestIntegrationOrdinaryPrograms(t *testing.T) {
+	t.Parallel()
 	needVM(t)
 	image := debianImage(t, "python3", "python3-pandas", "gcc", "libc6-dev", "make")
 	var stderr strings.Builder
@@ -30,6 +31,7 @@ server served
 }
 
 func TestIntegrationAFileLargerThanMemory(t *testing.T) {
+	t.Parallel()
 	needVM(t)
 	throughScratch(t, "192M", "300M", 256)
 }

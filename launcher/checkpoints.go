@@ -214,5 +214,8 @@ func (c *Client) writeStub(s stub) error {
 	if err != nil {
 		return err
 	}
-	return host.Folder(c.Dirs.stubs()).Sync()
+	if err = host.Folder(c.Dirs.stubs()).Sync(); err != nil {
+		_ = os.Remove(c.Dirs.stub(s.Checkpoint.ID)) // or it would pass for the latest
+	}
+	return err
 }

@@ -155,6 +155,9 @@ func (p *plan) describeOrigin() error {
 	} else if o.parent == nil {
 		return errors.New("only a sandbox starts from a checkpoint")
 	}
+	if was := o.stub.Checkpoint.Platform; p.job.Platform.Confidential() && !was.Confidential() {
+		return fmt.Errorf("the checkpoint was made on %s, whose host could have changed its files, so it cannot be restored on %s", was, p.job.Platform)
+	}
 	for _, dir := range o.parent.Writable {
 		if !slices.ContainsFunc(m.Writable, func(w string) bool { return strings.HasPrefix(dir+"/", strings.TrimSuffix(w, "/")+"/") }) {
 			return fmt.Errorf("the checkpoint has the files of %s: add --writable %[1]s", dir)

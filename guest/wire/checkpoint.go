@@ -95,14 +95,16 @@ func (k CheckpointKey) Seal(to io.Writer, pad bool, write func(io.Writer) error)
 		return err
 	}
 	var size Tally
-	if err := write(io.MultiWriter(sealed, &size)); err != nil {
-		return err
-	}
+	// A workload can make write fail at a size of its choosing, so that is padded too.
+	failure := write(io.MultiWriter(sealed, &size))
 	zeros := make([]byte, ChunkSize)
 	for left := padded(int64(size)) - int64(size); pad && left > 0; left -= ChunkSize {
 		if _, err := sealed.Write(zeros[:min(left, ChunkSize)]); err != nil {
 			return err
 		}
+	}
+	if failure != nil {
+		return failure
 	}
 	return sealed.Close()
 }

@@ -11,6 +11,7 @@ import (
 	"io/fs"
 	"os"
 	"path"
+	"path/filepath"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -20,13 +21,14 @@ type loader struct {
 	Files
 	inputs     []string
 	seen       map[string]bool
+	folders    map[string]bool // which later entries may be inside
 	buf, zeros []byte
 }
 
 // Load makes the folders that r holds as they were, removals included. It leaves
 // inputs as they are. After an error the files are of no use.
 func (f Files) Load(r io.Reader, inputs []string) error {
-	l := &loader{Files: f, inputs: inputs, seen: map[string]bool{}, buf: make([]byte, 64<<10), zeros: make([]byte, 4096)}
+	l := &loader{Files: f, inputs: inputs, seen: map[string]bool{}, folders: map[string]bool{}, buf: make([]byte, 64<<10), zeros: make([]byte, 4096)}
 	var folders []*tar.Header
 	for archive := tar.NewReader(r); ; {
 		h, err := archive.Next()
@@ -38,6 +40,9 @@ func (f Files) Load(r io.Reader, inputs []string) error {
 		h.Name = path.Join("/", h.Name)
 		if !slices.ContainsFunc(f.Folders, func(dir string) bool { return isBelow(h.Name, dir) }) {
 			return fmt.Errorf("it holds %q, which is not writable here: add --writable", h.Name)
+		}
+		if !l.admit(h) {
+			return fmt.Errorf("%q is repeated, or is not in a folder of the checkpoint", h.Name)
 		}
 		if l.seen[h.Name] = true; l.isInput(h.Name) {
 			continue
@@ -60,6 +65,25 @@ func (f Files) Load(r io.Reader, inputs []string) error {
 		}
 	}
 	return nil
+}
+
+// admit keeps an entry from being reached through a link. An owner who holds the
+// whole key can write any archive, and could else change an input that the manifest pins.
+func (l *loader) admit(h *tar.Header) bool {
+	_, isImages := h.PAXRecords[inImage]
+	parent, isFolder := path.Dir(h.Name), h.Typeflag == tar.TypeDir && !isImages
+	if l.seen[h.Name] || l.folders[h.Name] || h.Typeflag == tar.TypeLink && !l.seen[path.Join("/", h.Linkname)] {
+		return false
+	}
+	if !l.folders[parent] {
+		if resolved, _ := filepath.EvalSymlinks(parent); !isFolder || resolved != parent && !slices.Contains(l.Folders, h.Name) {
+			return false
+		}
+	}
+	for dir := h.Name; isFolder && !l.folders[dir]; dir = path.Dir(dir) {
+		l.folders[dir] = true
+	}
+	return true
 }
 
 func (l *loader) isInput(name string) bool {

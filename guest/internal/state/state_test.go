@@ -3,6 +3,7 @@
 package state
 
 import (
+	"archive/tar"
 	"bytes"
 	"errors"
 	"io"
@@ -83,6 +84,30 @@ func TestInputsStayAsTheyAre(t *testing.T) {
 	check(t, f.Load(&saved, []string{dir + "/code", dir + "/more/data"}))
 	if got := sh(t, dir, "cat code/* more/*; ls code"); got != "new\ndata\nmain\n" {
 		t.Errorf("got %q", got)
+	}
+}
+
+func TestAForgedArchiveCannotReachAnInput(t *testing.T) {
+	f, dir, reset := newFiles(t)
+	link := tar.Header{Typeflag: tar.TypeSymlink, Name: "link", Linkname: dir + "/code"}
+	for name, entries := range map[string][]tar.Header{
+		"a file through a link":    {link, {Name: "link/main"}},
+		"a folder through a link":  {link, {Typeflag: tar.TypeDir, Name: "link/main"}},
+		"a folder that turns link": {{Typeflag: tar.TypeDir, Name: "link"}, link},
+		"a hard link through one":  {link, {Typeflag: tar.TypeLink, Name: "other", Linkname: dir + "/link/main"}},
+	} {
+		reset()
+		sh(t, dir, "mkdir code; echo pinned > code/main")
+		var forged bytes.Buffer
+		archive := tar.NewWriter(&forged)
+		for _, h := range append([]tar.Header{{Typeflag: tar.TypeDir}}, entries...) {
+			h.Name, h.Mode = filepath.Join(dir, h.Name), 0o755
+			check(t, archive.WriteHeader(&h))
+		}
+		check(t, archive.Close())
+		if err := f.Load(&forged, []string{dir + "/code"}); err == nil || sh(t, dir, "cat code/main") != "pinned\n" {
+			t.Errorf("%s: got %v", name, err)
+		}
 	}
 }
 

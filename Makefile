@@ -45,9 +45,10 @@ test-kvm:
 BENCH = go test -run '^$$' -timeout 90m -bench
 bench:
 	@test/install.sh $(TEST_PACKAGES) bubblewrap runsc
-	$(BENCH) 'ColdRun|RestoredRun' -benchtime 15x ./test
-	$(BENCH) 'Exec$$|IdleMemory|Seal$$' -benchtime 5x ./test
-	$(BENCH) 'ManySandboxes|Download|Confinement|Gigabyte|SealMemory|Scratch' -benchtime 1x ./test
+	$(BENCH) 'ColdRun|RestoredRun|PooledRun|Standby' -benchtime 15x ./test
+	$(BENCH) 'Exec$$|IdleMemory|Confinement|Seal$$' -benchtime 5x ./test
+	$(BENCH) 'ManySandboxes|Download|Gigabyte|SealMemory|Scratch' -benchtime 1x ./test
+	$(BENCH) Channel/1G -benchtime 1x ./test
 	$(BENCH) Releases -benchtime 10000x ./keys
 
 LINT = $(or $(shell command -v golangci-lint),bin/golangci-lint)

@@ -72,6 +72,9 @@ func (s *session) drain(p *confine.Process, conn *wire.Conn) (wire.Exit, error) 
 		})
 	}
 	exit, err := p.Wait()
+	if s.alone {
+		p.Kill()
+	}
 	if pumps.Wait(); full.Load() {
 		exit.Outcome, exit.Code = wire.OutputLimit, 0
 	}

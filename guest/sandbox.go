@@ -3,9 +3,11 @@
 package guest
 
 import (
+	"cmp"
 	"errors"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/cloister/cloister/guest/confine"
@@ -31,6 +33,7 @@ type sandbox struct {
 	still       sync.RWMutex
 	checkpoints uint64
 
+	ran      atomic.Pointer[wire.Exit] // of a pooled run's command
 	running  sync.WaitGroup
 	settling sync.Mutex // guards first's conn and job
 }
@@ -51,7 +54,8 @@ func (s *session) openSandbox(spec confine.Spec, closeNetwork func()) (resumer, 
 		b.interrupt()
 		exit, err := b.box.Close()
 		b.running.Wait()
-		exit.Outcome, exit.Code = wire.Finished, 0
+		ran := cmp.Or(b.ran.Load(), &wire.Exit{Outcome: wire.Finished})
+		exit.Outcome, exit.Code, exit.Detail = ran.Outcome, ran.Code, ran.Detail
 		return s.conclude(exit, err, closeNetwork)
 	})
 	if len(s.manifest.Command) > 0 {

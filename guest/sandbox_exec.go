@@ -44,7 +44,7 @@ func (b *sandbox) exec(conn *wire.Conn, e wire.Exec) error {
 	if len(e.Args) == 0 {
 		return errors.New("no command was given")
 	}
-	if e.Entrypoint && len(b.first.manifest.Command) == 0 {
+	if e.Entrypoint = e.Entrypoint && len(b.first.manifest.Command) == 0; e.Entrypoint {
 		e.Args = slices.Concat(b.spec.Args[:len(b.spec.Args)-1], e.Args) // the last stands for no command
 	}
 	done := commandStep(e)
@@ -55,6 +55,7 @@ func (b *sandbox) exec(conn *wire.Conn, e wire.Exec) error {
 	defer amend()
 	before := b.first.activity.Log()
 	s, spec := b.command(conn, e)
+	s.alone = e.Entrypoint
 	stdin, _ := newStream(wire.Stdin, false) // which only hashes, and cannot fail
 	exit, err := s.execute(spec, func(spec confine.Spec, timeout time.Duration) (*confine.Process, error) {
 		b.still.RLock()
@@ -71,6 +72,9 @@ func (b *sandbox) exec(conn *wire.Conn, e wire.Exec) error {
 	}
 	if err := errors.Join(err, b.gather(s, exit, done)); err != nil {
 		return err
+	}
+	if e.Entrypoint {
+		b.ran.Store(new(exit))
 	}
 	if len(s.manifest.Recipients) > 0 {
 		return conn.Send(new(exit.Coarse()))

@@ -30,6 +30,7 @@ type session struct {
 	stdout, stderr *stream
 	// whole is, for one command of a sandbox, the session that has the limits and the log.
 	whole *session
+	alone bool // a sandbox's command that leaves nothing in the background
 
 	mu    sync.Mutex // guards ended, and is held while a StdinTaken is sent
 	ended bool

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/launcher/host"
@@ -119,10 +118,8 @@ func (c *Client) reopen(ctx context.Context, id string, asSandbox bool, job Job,
 	if err := checkOutDir(job.OutDir); err != nil {
 		return nil, err
 	}
+	// The ticket stays whatever the answer: a runner has no such VM for a wrong token either.
 	vm, err := keeper.Find(ctx, t.VM)
-	if errors.Is(err, host.ErrNotFound) && c.RunnerName == t.Runner { // another never had it
-		_ = os.Remove(c.Dirs.ticket(id))
-	}
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", id, err)
 	}

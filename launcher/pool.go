@@ -154,6 +154,8 @@ func (p *plan) checkPooling(ctx context.Context) error {
 	} else if len(p.brokers) > 1 {
 		// One might spend a capped release before another refused the manifest.
 		return unpooled("it has several brokers")
+	} else if len(p.brokers) > 0 && len(p.job.Env)+len(p.job.Inputs) > 0 {
+		return unpooled("its broker could not judge variables or inputs that came later")
 	}
 	for _, in := range p.job.Inputs {
 		if h, err := in.sealedHeader(); err != nil {

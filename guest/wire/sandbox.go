@@ -37,8 +37,9 @@ type Request struct {
 // Exec is a further command.
 type Exec struct {
 	Args []string `json:"args"`
-	// Entrypoint puts before Args what a run's command would follow. It needs a
-	// manifest that has no command.
+	// Entrypoint makes this the command of a pooled run: it follows the image's
+	// Entrypoint, leaves nothing running, and its outcome is the sandbox's. It needs
+	// a manifest that has no command.
 	Entrypoint bool `json:"entrypoint,omitempty"`
 	// Env holds NAME=VALUE, and is added to the manifest's.
 	Env [][]byte `json:"env,omitempty"`

@@ -132,8 +132,8 @@ func (s *Server) trimPools() (neediest *pool, owner caller) {
 	if err != nil {
 		return nil, owner
 	}
-	booting := false
 	for _, a := range s.accounts {
+		before, beforeOwner, booting := neediest, owner, false
 		maps.DeleteFunc(a.pools, func(_ poolKey, p *pool) bool {
 			tenant, token, ok := register.token(p.token)
 			if p.prune(); !ok || token.expired() || p.broken || s.stopping || time.Since(p.used) > time.Duration(p.request.PoolIdle) {
@@ -150,10 +150,11 @@ func (s *Server) trimPools() (neediest *pool, owner caller) {
 			}
 			return false
 		})
-	}
-	// One boot at a time leaves the processors to jobs.
-	if booting {
-		return nil, owner
+		// One boot at a time leaves the processors to jobs. A tenant's kernel may never
+		// finish booting, which must not hold up the others.
+		if booting {
+			neediest, owner = before, beforeOwner
+		}
 	}
 	return neediest, owner
 }

@@ -105,7 +105,8 @@ var conformance = map[string]func(subject){
 			s.Errorf("reported %s with %s", result.VMM, result.Accel)
 		}
 		if saved, _ := filepath.Glob(s.local.CacheDir + "/snapshots/*.snapshot"); (len(saved) == 0) != s.local.Cold || result.Restored == s.local.Cold {
-			s.Errorf("restored: %v, from %v", result.Restored, saved)
+			cause, _ := exec.Command("sh", "-c", `cat "$0"/snapshots/*.failed`, s.local.CacheDir).Output()
+			s.Errorf("restored: %v, from %v\n%s", result.Restored, saved, cause)
 		}
 		s.wantGone(processes)
 	},

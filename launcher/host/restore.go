@@ -58,15 +58,18 @@ func (l *Local) restore(ctx context.Context, c vmm.Config) (*localVM, error) {
 	if vmm.CheckRoom(l.CacheDir, room) != nil {
 		return nil, errNoSnapshot
 	}
-	if err := r.ensure(ctx); err != nil {
-		return nil, err
+	// One bad start is no reason for ten minutes of cold boots.
+	for range 2 {
+		if err := r.ensure(ctx); err != nil {
+			return nil, err
+		}
+		var vm *localVM
+		if vm, err = r.restore(ctx); err == nil || ctx.Err() != nil {
+			return vm, err
+		}
 	}
-	vm, err := r.restore(ctx)
-	if err != nil && ctx.Err() == nil {
-		r.store.GiveUp(r.key)
-		return nil, errNoSnapshot
-	}
-	return vm, err
+	r.store.GiveUp(r.key, err)
+	return nil, errNoSnapshot
 }
 
 // currentKey covers all that the saved guest has seen, and so neither the manifest
@@ -143,7 +146,7 @@ func (r restorer) ensure(ctx context.Context) error {
 	if err := r.save(ctx, machine, measured); ctx.Err() != nil {
 		return context.Cause(ctx)
 	} else if err != nil {
-		r.store.GiveUp(r.key)
+		r.store.GiveUp(r.key, err)
 		return errNoSnapshot
 	}
 	return nil

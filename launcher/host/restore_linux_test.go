@@ -184,7 +184,7 @@ func TestWhenAVMIsRestored(t *testing.T) {
 		},
 		"nor is a failure to restore": func(r *rig) {
 			r.fail = "copy"
-			r.want("template copy cold")
+			r.want("template copy template copy cold")
 			r.want("cold")
 		},
 		"the cache cannot be written": func(r *rig) {

@@ -125,9 +125,9 @@ func (s *Store) Remove(key Key, saved *Snapshot) {
 	}
 }
 
-// GiveUp records that no snapshot could be made for key.
-func (s *Store) GiveUp(key Key) {
-	_ = os.WriteFile(s.path(key, failedSuffix), nil, 0o600)
+// GiveUp records that no snapshot could be made for key, and why.
+func (s *Store) GiveUp(key Key, cause error) {
+	_ = os.WriteFile(s.path(key, failedSuffix), []byte(cause.Error()+"\n"), 0o600)
 	s.evict(maxBytes)
 }
 

@@ -46,13 +46,18 @@ func (d *device) receive(kick int) {
 			raw = bytes.Join(buffers, nil)
 			return 0
 		})
-		n, _ := binary.Decode(raw, le, &d.last)
-		p := d.last
+		var p packet
+		n, _ := binary.Decode(raw, le, &p)
+		current := raw != nil && (p.Op == opRequest || p.FromPort == d.last.FromPort)
+		if current {
+			d.last = p
+		}
 		d.mu.Unlock()
 		switch {
 		case raw == nil:
 			_, _ = unix.Poll([]unix.PollFd{{Fd: int32(kick), Events: unix.POLLIN}}, -1)
 			_, _ = unix.Read(kick, make([]byte, 8))
+		case !current: // the last word of a connection that was reset
 		case d.stale && p.Op == opRequest:
 			d.send(opResponse, nil, 0)
 		case d.stale && p.Op == opData:

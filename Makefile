@@ -42,12 +42,15 @@ test-kvm:
 	@test/install.sh $(RUN_PACKAGES) busybox cpio xz-utils
 	go test -v -count=1 -timeout 60m -tags kvm -run '^TestKVM$$' ./test
 
+# A child inherits the peak memory of its parent, so benchmarks of that run by themselves.
 BENCH = go test -run '^$$' -timeout 90m -bench
 bench:
 	@test/install.sh $(TEST_PACKAGES) bubblewrap runsc
 	$(BENCH) 'ColdRun|RestoredRun|PooledRun|Standby' -benchtime 15x ./test
 	$(BENCH) 'Exec$$|IdleMemory|Confinement|Seal$$' -benchtime 5x ./test
-	$(BENCH) 'ManySandboxes|Download|Gigabyte|SealMemory|Scratch' -benchtime 1x ./test
+	$(BENCH) 'ManySandboxes|Download|Scratch' -benchtime 1x ./test
+	$(BENCH) SealMemory -benchtime 1x ./test
+	$(BENCH) Gigabyte -benchtime 1x ./test
 	$(BENCH) Channel/1G -benchtime 1x ./test
 	$(BENCH) Releases -benchtime 10000x ./keys
 

@@ -21,8 +21,6 @@ const (
 // for that command and those below it, usage errors included.
 const failureStatus = "failure-status"
 
-var moreCommands []*cobra.Command
-
 func main() {
 	root := &cobra.Command{
 		Use:           "cloister",
@@ -43,10 +41,12 @@ func main() {
 		inspectCommand(),
 		policyCommand(),
 		keysCommand(),
+		sealCommand(),
+		unsealCommand(),
+		serveCommand(),
 		collateralCommand(),
 		versionCommand(),
 	)
-	root.AddCommand(moreCommands...)
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return withHint(err, `"`+cmd.CommandPath()+` --help" lists the flags`)
 	})

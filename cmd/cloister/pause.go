@@ -14,12 +14,6 @@ import (
 	"github.com/cloister/cloister/launcher/host"
 )
 
-func init() {
-	moreSandboxCommands = append(moreSandboxCommands,
-		switchCommand("pause", "Stop sandboxes where they stand, until they are resumed", (*launcher.Client).Pause),
-		switchCommand("resume", "Let paused sandboxes go on", (*launcher.Client).Resume))
-}
-
 func switchCommand(name, short string, change func(*launcher.Client, context.Context, string) error) *cobra.Command {
 	var runner hostFlags
 	cmd := &cobra.Command{

@@ -26,11 +26,11 @@ func sandboxCommand() *cobra.Command {
 	}
 	cmd.AddCommand(sandboxCreateCommand(), sandboxExecCommand(), sandboxCopyCommand(), sandboxForwardCommand(), sandboxListCommand(), sandboxRemoveCommand())
 	cmd.AddCommand(sandboxCheckpointCommand(), sandboxForkCommand())
-	cmd.AddCommand(moreSandboxCommands...)
+	cmd.AddCommand(
+		switchCommand("pause", "Stop sandboxes where they stand, until they are resumed", (*launcher.Client).Pause),
+		switchCommand("resume", "Let paused sandboxes go on", (*launcher.Client).Resume))
 	return cmd
 }
-
-var moreSandboxCommands []*cobra.Command
 
 func sandboxCreateCommand() *cobra.Command {
 	var f sandboxFlags

@@ -20,8 +20,6 @@ import (
 	"github.com/cloister/cloister/keys/seal"
 )
 
-func init() { moreCommands = append(moreCommands, sealCommand(), unsealCommand()) }
-
 type sealFlags struct {
 	admin      adminFlags
 	key, out   string

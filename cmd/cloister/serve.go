@@ -21,8 +21,6 @@ import (
 	"github.com/cloister/cloister/launcher/host/remote"
 )
 
-func init() { moreCommands = append(moreCommands, serveCommand()) }
-
 // plainPlatforms have no TEE.
 var plainPlatforms = []attest.Platform{attest.SimSNP, attest.SimTDX, attest.TPM}
 

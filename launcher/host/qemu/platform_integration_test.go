@@ -76,6 +76,7 @@ func (l *lab) start(c vmm.Config, arguments []string) <-chan string {
 	cmd.ExtraFiles = []*os.File{link.file}
 	cell := cellFor(c)
 	cell.Folder = filepath.Dir(l.t.TempDir()) // the files that tests change
+	l.check(os.Chmod(cell.Folder, 0o755))     // under root, QEMU is another user
 	for _, path := range []string{c.Firmware, c.Kernel, c.Initrd, c.RootDisk} {
 		f, err := os.Open(path)
 		l.check(err)

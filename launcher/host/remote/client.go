@@ -211,6 +211,7 @@ func (c *Client) request(ctx context.Context, method, path string, body io.ReadC
 	r := &http.Request{
 		Method: method, URL: &url.URL{Scheme: c.base.Scheme, Host: c.base.Host, Path: "/v1/" + path},
 		Header: http.Header{"Authorization": {"Bearer " + c.token}}, Body: body, ContentLength: length,
+		ProtoMajor: 1, ProtoMinor: 1, // or the transport does not wait for "100 Continue"
 	}
 	return r.WithContext(ctx)
 }

@@ -1,6 +1,7 @@
 package remote
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -131,8 +132,18 @@ func (s *Server) hold(ctx context.Context, v *vm, st *stream) {
 
 // relay copies both ways until either side has ended.
 func (s *Server) relay(ctx context.Context, v *vm, st *stream) {
+	// A guest that stopped by itself is not the runner's doing, and may have last words.
+	explain := func() bool {
+		why := cmp.Or(context.Cause(ctx), context.Cause(v.ctx)) // the VM's ends first
+		if why == nil || errors.Is(why, errHalted) {
+			return false
+		}
+		st.CloseWith(why.Error())
+		return true
+	}
 	guest, err := v.guest.Dial()
 	if err != nil {
+		explain()
 		_ = st.Close()
 		return
 	}
@@ -158,10 +169,8 @@ func (s *Server) relay(ctx context.Context, v *vm, st *stream) {
 			limit.Stop()
 		}
 	}()
-	// A guest that stopped by itself is not the runner's doing, and may have last words.
 	tell := func() {
-		if why := context.Cause(ctx); why != nil && !errors.Is(why, errHalted) {
-			st.CloseWith(why.Error())
+		if explain() {
 			interrupt()
 		}
 	}

@@ -2,15 +2,11 @@ package main
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"log/slog"
-	"net"
 	"os"
-	"os/signal"
 	"runtime/debug"
-	"syscall"
 
 	"github.com/spf13/cobra"
 
@@ -150,23 +146,16 @@ func (f *serveFlags) run(cmd *cobra.Command, home keys.Home, _ []string) (err er
 	if os.Getenv("GOGC") == "" {
 		debug.SetGCPercent(keys.GCPercent)
 	}
-	ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
+	ctx, stop := untilSignal(cmd.Context())
 	defer stop()
-	context.AfterFunc(ctx, stop) // a second signal ends the process
 	server, err := home.Open(ctx, options)
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, server.Close()) }()
-	api, err := net.Listen("tcp", f.listen)
+	api, monitor, err := listen(f.listen, f.monitor)
 	if err != nil {
 		return err
-	}
-	var monitor net.Listener
-	if f.monitor != "" {
-		if monitor, err = net.Listen("tcp", f.monitor); err != nil {
-			return errors.Join(err, api.Close())
-		}
 	}
 	return server.Serve(ctx, api, monitor)
 }

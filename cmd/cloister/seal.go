@@ -170,7 +170,7 @@ func hintExisting(err error, path string) error {
 	return err
 }
 
-// untilSignal lets the first signal remove a half-written file. A second ends the program.
+// untilSignal lets the first signal end the work in good order. A second ends the program.
 func untilSignal(ctx context.Context) (context.Context, func()) {
 	ctx, stop := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop)

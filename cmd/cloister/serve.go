@@ -155,17 +155,22 @@ func (f *serveRunnerFlags) run(cmd *cobra.Command, home remote.Home, _ []string)
 		return err
 	}
 	defer server.Close()
-	api, err := net.Listen("tcp", f.listen)
+	api, monitor, err := listen(f.listen, f.monitor)
 	if err != nil {
 		return err
 	}
-	var monitor net.Listener
-	if f.monitor != "" {
-		if monitor, err = net.Listen("tcp", f.monitor); err != nil {
-			return errors.Join(err, api.Close())
-		}
-	}
 	return server.Serve(ctx, api, monitor)
+}
+
+// listen opens a server's two ports. monitor is nil if it has no address.
+func listen(apiAddress, monitorAddress string) (api, monitor net.Listener, err error) {
+	if api, err = net.Listen("tcp", apiAddress); err != nil || monitorAddress == "" {
+		return api, nil, err
+	}
+	if monitor, err = net.Listen("tcp", monitorAddress); err != nil {
+		return nil, nil, errors.Join(err, api.Close())
+	}
+	return api, monitor, nil
 }
 
 func serverLog() *slog.Logger { return slog.New(slog.NewJSONHandler(os.Stderr, nil)) }

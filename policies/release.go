@@ -17,16 +17,16 @@ const deliverAsFile = "file"
 type releaseTerms struct {
 	// delivery is empty if the policy names none.
 	delivery string
-	// max is 0 if there is no cap.
-	max uint64
+	// max and maxPerFile are 0 if there is no cap.
+	max, maxPerFile uint64
 }
 
 func readRelease(v document.Value) releaseTerms {
 	if !v.Present() {
 		return releaseTerms{}
 	}
-	f := v.Fields("delivery", "max")
-	return releaseTerms{delivery: readDelivery(f.Get("delivery")), max: readCap(f.Get("max"))}
+	f := v.Fields("delivery", "max", "max_per_file")
+	return releaseTerms{delivery: readDelivery(f.Get("delivery")), max: readCap(f.Get("max")), maxPerFile: readCap(f.Get("max_per_file"))}
 }
 
 func readDelivery(v document.Value) string {
@@ -88,6 +88,15 @@ func liberty(m *manifest.Manifest, secret string) string {
 // MaxReleases says how often each version of a secret under p may be released.
 // Zero means that there is no cap.
 func (p *Policy) MaxReleases() uint64 { return p.release.max }
+
+// MaxReleasesPerFile says how often a sealing key under p may open each sealed file.
+// Zero means that there is no cap.
+func (p *Policy) MaxReleasesPerFile() uint64 { return p.release.maxPerFile }
+
+// VariesInput reports whether p has conditions on the manifest, and yet leaves the
+// job's owner a choice that reaches the workload. How such a job ends can answer the
+// owner's questions about the data.
+func (p *Policy) VariesInput() bool { return p.terms != nil && p.terms.Varies() }
 
 // PinsCommand reports whether p lists the commands that a job may have.
 func (p *Policy) PinsCommand() bool { return p.terms != nil && p.terms.PinsCommand() }

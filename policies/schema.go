@@ -74,8 +74,9 @@ func Schema() []byte {
 		"simulator_roots": pem.About("The PEM roots of another installation's simulator"),
 		"manifest":        d.Either(anything, conditions).About("Conditions on the job. Whatever they do not allow must be absent or at its default"),
 		"release": d.Object(d.Keys{
-			"delivery": d.Matching(`^(file|header:.+)$`).About("How the workload gets the secret: file, or header:HOST"),
-			"max":      d.Either(anything, d.Number(1, math.MaxInt64)).About("How often each version may be released"),
+			"delivery":     d.Matching(`^(file|header:.+)$`).About("How the workload gets the secret: file, or header:HOST"),
+			"max":          d.Either(anything, d.Number(1, math.MaxInt64)).About("How often each version may be released"),
+			"max_per_file": d.Either(anything, d.Number(1, math.MaxInt64)).About("How often a sealing key may open each sealed file"),
 		}).About("Terms that a key broker applies to a secret under this policy"),
 		"tests": d.List(s.Define("test", test)).About(`Cases for "cloister policy test"`),
 	}

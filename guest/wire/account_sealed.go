@@ -140,20 +140,13 @@ func (a *Archive) AddOut(dir string, disk int64, list *receipt.Listing) (leftOut
 
 // AddFile adds a plain file.
 func (a *Archive) AddFile(name string, size int64, content io.Reader) error {
-	return a.add(Entry{Kind: manifest.File, Path: name, Size: size}, content)
+	return a.add(Entry{Kind: manifest.File, Path: name, Size: size, Mode: 0o600, ModTime: a.now}, content)
 }
 
 func (a *Archive) add(e Entry, content io.Reader) error {
-	h := &tar.Header{Typeflag: tar.TypeReg, Name: e.Path, Size: e.Size, Mode: 0o755, ModTime: a.now, Format: tar.FormatPAX}
-	switch e.Kind {
-	case manifest.File:
-		h.Mode = 0o644
-	case manifest.Link:
-		h.Typeflag, h.Linkname = tar.TypeSymlink, e.Target
-	case manifest.Folder:
-		h.Typeflag, h.Name = tar.TypeDir, e.Path+"/"
-	}
+	h := TarHeader(e)
 	if e.Path == ArchiveOut {
+		h.Mode = 0o700 // so that what "tar x" makes is private
 		h.PAXRecords = map[string]string{"comment": "cloister output v1"}
 	}
 	if err := a.tar.WriteHeader(h); err != nil || content == nil {

@@ -111,7 +111,7 @@ func FuzzReceiveTree(f *testing.F) {
 	f.Add(encode(f, folder("."), folder("a"), file("a/b", 3), link("c", "a")).Bytes())
 	f.Add(encode(f, folder("."), link("a", ".."), file("a/b", 0)).Bytes())
 	f.Add(encode(f, folder("."), folder("a"), folder("a/a"), file("a/a/a", 1), Entry{Kind: Skipped, Path: "a/b", Target: "why"}, file("a.b", 0)).Bytes())
-	f.Add(encode(f, Entry{Kind: manifest.Executable, Path: ".", Size: 2}).Bytes())
+	f.Add(encode(f, Entry{Kind: manifest.Executable, Path: ".", Size: 2, Mode: 0o700}).Bytes())
 	var stream bytes.Buffer
 	c := NewConn(&stream)
 	f.Fuzz(func(t *testing.T, data []byte) {

@@ -6,16 +6,18 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"path"
 	"strings"
+	"time"
 
 	"github.com/cloister/cloister/attest/manifest"
 )
 
 // A tree travels outside frames. Each entry is a kind byte, the lengths of path
-// and target (16 bits each), the size (64 bits), then path, target and content.
-// A header of zeros ends it.
-const entryHeader = 1 + 2 + 2 + 8
+// and target (16 bits each), the size (64), the mode (16), the time in seconds (64)
+// and nanoseconds (32), then path, target and content. A header of zeros ends it.
+const entryHeader = 1 + 2 + 2 + 8 + 2 + 8 + 4
 
 // MaxEntries is how many files, folders and links a disk of that size holds.
 func MaxEntries(disk int64) int64 { return disk/4096 + 1024 }
@@ -54,6 +56,9 @@ func (c *Conn) SendTree(walk func(Visitor) error) error {
 		header := binary.BigEndian.AppendUint16([]byte{byte(e.Kind)}, uint16(len(e.Path)))
 		header = binary.BigEndian.AppendUint16(header, uint16(len(e.Target)))
 		header = binary.BigEndian.AppendUint64(header, uint64(e.Size))
+		header = binary.BigEndian.AppendUint16(header, uint16(e.Mode))
+		header = binary.BigEndian.AppendUint64(header, uint64(e.ModTime.Unix()))
+		header = binary.BigEndian.AppendUint32(header, uint32(e.ModTime.Nanosecond()))
 		if _, err := c.w.Write(append(header, e.Path+e.Target...)); err != nil || content == nil {
 			return err
 		}
@@ -70,7 +75,8 @@ func (c *Conn) SendTree(walk func(Visitor) error) error {
 
 // ReceiveTree visits a tree from a hostile peer. visit sees only clean relative
 // paths, each once, each directly inside a folder that it has seen before, and
-// no more than a disk of the given size could hold.
+// no more than a disk of the given size could hold. No mode has a set-id or sticky
+// bit. Links may lead anywhere: see Links.
 func (c *Conn) ReceiveTree(disk int64, visit Visitor) error {
 	return readTree(disk, visit, func() (Entry, io.Reader, error) {
 		e, err := c.readEntry()
@@ -114,7 +120,7 @@ func readTree(disk int64, visit Visitor, next func() (Entry, io.Reader, error)) 
 
 func (c *Conn) readEntry() (Entry, error) {
 	var header [entryHeader]byte
-	if _, err := io.ReadFull(c.r, header[:]); err != nil {
+	if _, err := io.ReadFull(c.r, header[:]); err != nil || header == [entryHeader]byte{} {
 		return Entry{}, err
 	}
 	pathLen := int(binary.BigEndian.Uint16(header[1:]))
@@ -123,10 +129,12 @@ func (c *Conn) readEntry() (Entry, error) {
 		return Entry{}, err
 	}
 	return Entry{
-		Kind:   manifest.Kind(header[0]),
-		Path:   string(text[:pathLen]),
-		Target: string(text[pathLen:]),
-		Size:   int64(binary.BigEndian.Uint64(header[5:])),
+		Kind:    manifest.Kind(header[0]),
+		Path:    string(text[:pathLen]),
+		Target:  string(text[pathLen:]),
+		Size:    int64(binary.BigEndian.Uint64(header[5:])),
+		Mode:    fs.FileMode(binary.BigEndian.Uint16(header[13:])),
+		ModTime: settable(time.Unix(int64(binary.BigEndian.Uint64(header[15:])), int64(binary.BigEndian.Uint32(header[23:])))),
 	}, nil
 }
 
@@ -145,6 +153,9 @@ func (o *treeOrder) admit(e Entry) error {
 	known := e.IsFile() || e.Kind == manifest.Folder || hasTarget
 	if !known || e.Size < 0 || e.Size > 0 && !e.IsFile() || hasTarget != (e.Target != "") {
 		return fmt.Errorf("entry %q is malformed", e.Path)
+	}
+	if e.Mode != e.Mode.Perm() || e.IsFile() && (e.Mode&ownerExecutes != 0) != (e.Kind == manifest.Executable) {
+		return fmt.Errorf("entry %q has a mode that cannot be carried", e.Path)
 	}
 	if !o.started {
 		o.started = true

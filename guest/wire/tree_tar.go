@@ -14,16 +14,28 @@ import (
 func TarEntry(h *tar.Header) Entry {
 	switch {
 	case h.Typeflag == tar.TypeDir:
-		return Entry{Kind: manifest.Folder, Path: strings.TrimSuffix(h.Name, "/")}
+		return describe(manifest.Folder, strings.TrimSuffix(h.Name, "/"), h.FileInfo())
 	case h.Typeflag == tar.TypeSymlink:
-		return Entry{Kind: manifest.Link, Path: h.Name, Target: h.Linkname}
+		link := describe(manifest.Link, h.Name, h.FileInfo())
+		link.Target = h.Linkname
+		return link
 	// A sparse file can be any number of times larger than its archive.
 	case h.Typeflag != tar.TypeReg || isSparse(h):
 		return Entry{Kind: Skipped, Path: h.Name, Target: "it is not a file, folder or link"}
-	case h.Mode&0o100 != 0:
-		return Entry{Kind: manifest.Executable, Path: h.Name, Size: h.Size}
 	}
-	return Entry{Kind: manifest.File, Path: h.Name, Size: h.Size}
+	return describe(manifest.File, h.Name, h.FileInfo())
+}
+
+// TarHeader is the reverse of TarEntry. Only the PAX format keeps nanoseconds.
+func TarHeader(e Entry) *tar.Header {
+	h := &tar.Header{Typeflag: tar.TypeReg, Name: e.Path, Size: e.Size, Mode: int64(e.Mode), ModTime: e.ModTime, Format: tar.FormatPAX}
+	switch e.Kind {
+	case manifest.Link:
+		h.Typeflag, h.Linkname, h.Mode = tar.TypeSymlink, e.Target, 0o777
+	case manifest.Folder:
+		h.Typeflag, h.Name = tar.TypeDir, e.Path+"/"
+	}
+	return h
 }
 
 func isSparse(h *tar.Header) bool {
@@ -41,7 +53,7 @@ func ReadTar(r io.Reader, disk int64, visit Visitor) error {
 	return readTree(disk, visit, func() (Entry, io.Reader, error) {
 		if !started {
 			started = true
-			return Entry{Kind: manifest.Folder, Path: "."}, archive, nil
+			return Entry{Kind: manifest.Folder, Path: ".", Mode: 0o755}, archive, nil
 		}
 		h, err := archive.Next()
 		if errors.Is(err, io.EOF) {

@@ -3,6 +3,7 @@
 package wire
 
 import (
+	"archive/tar"
 	"bytes"
 	"io"
 	"os"
@@ -11,6 +12,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/cloister/cloister/attest/manifest"
 )
@@ -60,6 +62,7 @@ func TestTreeSurvivesTheTrip(t *testing.T) {
 	}
 	var got []Entry
 	err := NewConn(&buf).ReceiveTree(1<<20, Digesting(&received, func(e Entry, _ io.Reader) error {
+		e.Mode, e.ModTime = 0, time.Time{}
 		got = append(got, e)
 		return nil
 	}))
@@ -69,6 +72,56 @@ func TestTreeSurvivesTheTrip(t *testing.T) {
 	}
 	if err != nil || !slices.Equal(got, want) || sent.Sum() != received.Sum() {
 		t.Errorf("got %v, %v, digest %s\nwant %v, digest %s", got, err, received.Sum(), want, sent.Sum())
+	}
+}
+
+func TestModesAndTimesSurviveTheTripAndATar(t *testing.T) {
+	dir, when := t.TempDir(), time.Date(1969, 2, 3, 4, 5, 6, 123456789, time.UTC)
+	name := filepath.Join(dir, "a")
+	for _, err := range []error{
+		os.WriteFile(name, nil, 0o600), os.Chmod(name, 0o751|os.ModeSetuid|os.ModeSetgid), os.Chtimes(name, when, when),
+		os.Chmod(dir, 0o750|os.ModeSticky), os.Chtimes(dir, when, when),
+	} {
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	var buf bytes.Buffer
+	if err := NewConn(&buf).SendTree(func(send Visitor) error { return Walk(dir, send) }); err != nil {
+		t.Fatal(err)
+	}
+	var got []Entry
+	err := NewConn(&buf).ReceiveTree(1<<20, func(e Entry, _ io.Reader) error {
+		var archive bytes.Buffer
+		h := TarHeader(e)
+		h.Mode |= 0o7000
+		err := tar.NewWriter(&archive).WriteHeader(h)
+		if err == nil {
+			h, err = tar.NewReader(&archive).Next()
+			got = append(got, TarEntry(h))
+		}
+		return err
+	})
+	want := []Entry{{Kind: manifest.Folder, Path: ".", Mode: 0o750, ModTime: when}, {Kind: manifest.Executable, Path: "a", Mode: 0o751, ModTime: when}}
+	if err != nil || !slices.Equal(got, want) {
+		t.Errorf("got %v, %v\nwant %v", got, err, want)
+	}
+}
+
+func TestLinksThatLeave(t *testing.T) {
+	var links Links
+	for _, e := range []Entry{
+		folder("."), folder("a"), folder("a/b"), link("a/b/top", "../.."), link("a/down", "b"), link("etc", "/etc"), link("loop", "loop"),
+	} {
+		links.Add(e)
+	}
+	for target, want := range map[string]bool{
+		"x": false, ".": false, "..": false, "../x": false, "b/../../x": false, "down/../..": false, "b/top/a//../x": false, "../loop": false, "..x": false,
+		"/a": true, "../..": true, "../../a": true, "b/top/..": true, "down/top/../x": true, "missing/../x": true, "../etc/..": true, "../loop/..": true,
+	} {
+		if got := links.Leaves(link("a/link", target)); got != want {
+			t.Errorf("a/link -> %s: leaves is %t", target, got)
+		}
 	}
 }
 
@@ -109,26 +162,28 @@ func TestReceiveTreeRefusesHostileTrees(t *testing.T) {
 		entries []Entry
 		want    string
 	}{
-		"parent":           {[]Entry{root, file("../x", 0)}, "not a plain relative path"},
-		"parent later":     {[]Entry{root, folder("a"), file("a/../../x", 0)}, "not a plain relative path"},
-		"absolute":         {[]Entry{root, file("/etc/passwd", 0)}, "not a plain relative path"},
-		"NUL":              {[]Entry{root, file("a\x00b", 0)}, "not a plain relative path"},
-		"second root":      {[]Entry{root, root}, "not a plain relative path"},
-		"through a link":   {[]Entry{root, link("a", "/etc"), file("a/passwd", 0)}, "not inside a folder"},
-		"no folder":        {[]Entry{root, file("a/b", 0)}, "not inside a folder"},
-		"below a file":     {[]Entry{file(".", 0), file("a", 0)}, "not inside a folder"},
-		"link over folder": {[]Entry{root, folder("a"), link("a", "/")}, "repeated or out of order"},
-		"out of order":     {[]Entry{root, file("b", 0), file("a", 0)}, "repeated or out of order"},
-		"root is a link":   {[]Entry{link(".", "/")}, "does not start with"},
-		"no root":          {[]Entry{file("a", 0)}, "does not start with"},
-		"empty":            {nil, "malformed"},
-		"device":           {[]Entry{root, {Kind: 'c', Path: "sda"}}, "malformed"},
-		"negative size":    {[]Entry{root, file("a", -1)}, "malformed"},
-		"folder with data": {[]Entry{root, {Kind: manifest.Folder, Path: "a", Size: 1}}, "malformed"},
-		"long path":        {[]Entry{root, file(strings.Repeat("a", maxPath+1), 0)}, "too long"},
-		"sparse":           {[]Entry{root, file("a", 1<<40)}, "past the disk limit"},
-		"hard links":       {[]Entry{root, file("a", 600<<10), file("b", 600<<10)}, "past the disk limit"},
-		"too many":         {many, "more than 1280 files"},
+		"parent":               {[]Entry{root, file("../x", 0)}, "not a plain relative path"},
+		"parent later":         {[]Entry{root, folder("a"), file("a/../../x", 0)}, "not a plain relative path"},
+		"absolute":             {[]Entry{root, file("/etc/passwd", 0)}, "not a plain relative path"},
+		"NUL":                  {[]Entry{root, file("a\x00b", 0)}, "not a plain relative path"},
+		"second root":          {[]Entry{root, root}, "not a plain relative path"},
+		"through a link":       {[]Entry{root, link("a", "/etc"), file("a/passwd", 0)}, "not inside a folder"},
+		"no folder":            {[]Entry{root, file("a/b", 0)}, "not inside a folder"},
+		"below a file":         {[]Entry{file(".", 0), file("a", 0)}, "not inside a folder"},
+		"link over folder":     {[]Entry{root, folder("a"), link("a", "/")}, "repeated or out of order"},
+		"out of order":         {[]Entry{root, file("b", 0), file("a", 0)}, "repeated or out of order"},
+		"root is a link":       {[]Entry{link(".", "/")}, "does not start with"},
+		"no root":              {[]Entry{file("a", 0)}, "does not start with"},
+		"empty":                {nil, "malformed"},
+		"device":               {[]Entry{root, {Kind: 'c', Path: "sda"}}, "malformed"},
+		"negative size":        {[]Entry{root, file("a", -1)}, "malformed"},
+		"folder with data":     {[]Entry{root, {Kind: manifest.Folder, Path: "a", Size: 1}}, "malformed"},
+		"set-id":               {[]Entry{root, {Kind: manifest.Executable, Path: "a", Mode: 0o4755}}, "mode that cannot be carried"},
+		"mode of another kind": {[]Entry{root, {Kind: manifest.File, Path: "a", Mode: 0o755}}, "mode that cannot be carried"},
+		"long path":            {[]Entry{root, file(strings.Repeat("a", maxPath+1), 0)}, "too long"},
+		"sparse":               {[]Entry{root, file("a", 1<<40)}, "past the disk limit"},
+		"hard links":           {[]Entry{root, file("a", 600<<10), file("b", 600<<10)}, "past the disk limit"},
+		"too many":             {many, "more than 1280 files"},
 	} {
 		if err := NewConn(encode(t, c.entries...)).ReceiveTree(1<<20, ignore); err == nil || !strings.Contains(err.Error(), c.want) {
 			t.Errorf("%s: got %v, want %q", name, err, c.want)

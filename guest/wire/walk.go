@@ -9,6 +9,7 @@ import (
 	"path"
 	"slices"
 	"syscall"
+	"time"
 
 	"github.com/cloister/cloister/attest/manifest"
 )
@@ -18,6 +19,9 @@ const (
 	maxPath  = 4000
 	maxDepth = 128
 )
+
+// ownerExecutes is the bit that makes a file's kind manifest.Executable.
+const ownerExecutes = 0o100
 
 // Skipped is the kind of an entry that cannot be carried, such as a socket. It
 // is sent so that the receiver can say what is missing.
@@ -32,6 +36,32 @@ type Entry struct {
 	Size int64
 	// Target is that of a link, or the reason why the entry is Skipped.
 	Target string
+	// Mode holds the nine permission bits of a file or folder, and no others.
+	Mode fs.FileMode
+	// ModTime is zero if the tree does not say, as for the root of a sealed folder.
+	ModTime time.Time
+}
+
+// describe returns the entry of a file, folder or link, without a link's target.
+func describe(kind manifest.Kind, at string, info fs.FileInfo) Entry {
+	e := Entry{Kind: kind, Path: at, ModTime: settable(info.ModTime())}
+	if kind != manifest.Link {
+		e.Mode = info.Mode().Perm()
+	}
+	if kind == manifest.File {
+		if e.Size = info.Size(); e.Mode&ownerExecutes != 0 {
+			e.Kind = manifest.Executable
+		}
+	}
+	return e
+}
+
+// settable returns the nearest time that os.Chtimes can set, from 1678 to 2262.
+func settable(t time.Time) time.Time {
+	if t.IsZero() {
+		return time.Time{}
+	}
+	return time.Unix(0, int64(t.Sub(time.Unix(0, 0)))).UTC() // Sub saturates
 }
 
 // IsFile reports whether content comes with e.
@@ -57,11 +87,11 @@ func Walk(name string, visit Visitor) error {
 		return err
 	}
 	defer func() { _ = root.Close() }()
-	return walkFolder(root, ".", 0, visit)
+	return walkFolder(root, describe(manifest.Folder, ".", info), 0, visit)
 }
 
-func walkFolder(dir *os.Root, at string, depth int, visit Visitor) error {
-	if err := visit(Entry{Kind: manifest.Folder, Path: at}, nil); err != nil {
+func walkFolder(dir *os.Root, folder Entry, depth int, visit Visitor) error {
+	if err := visit(folder, nil); err != nil {
 		return err
 	}
 	f, err := dir.Open(".")
@@ -74,7 +104,7 @@ func walkFolder(dir *os.Root, at string, depth int, visit Visitor) error {
 	}
 	slices.Sort(names)
 	for _, name := range names {
-		if err := walkEntry(dir, path.Join(at, name), depth+1, visit); err != nil {
+		if err := walkEntry(dir, path.Join(folder.Path, name), depth+1, visit); err != nil {
 			return err
 		}
 	}
@@ -92,11 +122,11 @@ func walkEntry(dir *os.Root, at string, depth int, visit Visitor) error {
 	case info.Mode().IsRegular():
 		return visitFile(at, dir.OpenFile, visit)
 	case info.Mode()&fs.ModeSymlink != 0:
-		target, err := dir.Readlink(name)
-		if err != nil {
+		link := describe(manifest.Link, at, info)
+		if link.Target, err = dir.Readlink(name); err != nil {
 			return err
 		}
-		return visit(Entry{Kind: manifest.Link, Path: at, Target: target}, nil)
+		return visit(link, nil)
 	case !info.IsDir():
 		return visit(Entry{Kind: Skipped, Path: at, Target: "it is not a file, folder or link"}, nil)
 	}
@@ -105,7 +135,7 @@ func walkEntry(dir *os.Root, at string, depth int, visit Visitor) error {
 		return err
 	}
 	defer func() { _ = sub.Close() }()
-	return walkFolder(sub, at, depth, visit)
+	return walkFolder(sub, describe(manifest.Folder, at, info), depth, visit)
 }
 
 func visitFile(at string, open func(string, int, fs.FileMode) (*os.File, error), visit Visitor) error {
@@ -122,10 +152,7 @@ func visitFile(at string, open func(string, int, fs.FileMode) (*os.File, error),
 	if !info.Mode().IsRegular() {
 		return fmt.Errorf("%s changed while it was being read", f.Name())
 	}
-	e := Entry{Kind: manifest.File, Path: at, Size: info.Size()}
-	if info.Mode()&0o100 != 0 {
-		e.Kind = manifest.Executable
-	}
+	e := describe(manifest.File, at, info)
 	return visit(e, &sized{r: f, left: e.Size, short: fmt.Errorf("%s shrank while it was being read", f.Name())})
 }
 

@@ -61,7 +61,7 @@ func (s *session) openSandbox(spec confine.Spec, closeNetwork func()) (resumer, 
 		exit.Outcome, exit.Code, exit.Detail = ran.Outcome, ran.Code, ran.Detail
 		return s.conclude(exit, err, closeNetwork)
 	})
-	if len(s.manifest.Command) > 0 {
+	if s.manifest.HasCommand() {
 		if err := b.startMain(); err != nil {
 			return nil, err
 		}

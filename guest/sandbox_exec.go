@@ -44,7 +44,7 @@ func (b *sandbox) exec(conn *wire.Conn, e wire.Exec) error {
 	if len(e.Args) == 0 {
 		return errors.New("no command was given")
 	}
-	if e.Entrypoint = e.Entrypoint && len(b.first.manifest.Command) == 0; e.Entrypoint {
+	if e.Entrypoint = e.Entrypoint && !b.first.manifest.HasCommand(); e.Entrypoint {
 		e.Args = slices.Concat(b.spec.Args[:len(b.spec.Args)-1], e.Args) // the last stands for no command
 	}
 	done := commandStep(e)

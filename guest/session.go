@@ -126,7 +126,7 @@ func (s *session) prepare() (spec confine.Spec, closeNetwork func(), err error) 
 	if err != nil {
 		return spec, nil, err
 	}
-	if s.job.Mode == wire.Sandbox && len(s.manifest.Command) == 0 {
+	if s.job.Mode == wire.Sandbox && !s.manifest.HasCommand() {
 		image.Cmd = []string{""} // never run: this sandbox starts with no command
 	}
 	if spec, err = s.workload(image); err != nil {

@@ -239,7 +239,13 @@ func TestWorkloadMergesImageAndManifest(t *testing.T) {
 		t.Errorf("the image alone gives %+v, %v", spec, err)
 	}
 
-	s.manifest = &manifest.Manifest{Command: []string{"ls"}, WorkDir: "/tmp", Env: []manifest.Variable{{Name: "A", Value: s.job.Disclosure.Commit("\xff")}}}
+	s.manifest = &manifest.Manifest{Arguments: manifest.CommandOpening([]string{"ls"}).Commitment()}
+	s.job.Disclosure[s.manifest.Arguments] = manifest.CommandOpening([]string{"sh"})
+	if spec, err := s.workload(image); err == nil || !failure(err).Refused {
+		t.Errorf("another command than the manifest's gives %q, %v", spec.Args, err)
+	}
+
+	s.manifest = &manifest.Manifest{Arguments: s.job.Disclosure.Commit("ls\x00"), WorkDir: "/tmp", Env: []manifest.Variable{{Name: "A", Value: s.job.Disclosure.Commit("\xff")}}}
 	spec, err = s.workload(image)
 	if env := string(bytes.Join(spec.Env, []byte(" "))); err != nil || !slices.Equal(spec.Args, []string{"tini", "ls"}) ||
 		spec.Dir != "/tmp" || env != "A=\xff HOME=/home/sandbox PATH=/opt" {

@@ -25,9 +25,13 @@ const (
 // workload merges the image's configuration with the manifest, as Docker would.
 func (s *session) workload(image wire.ImageConfig) (confine.Spec, error) {
 	m := s.manifest
+	command, opened := m.OpenCommand(s.job.Disclosure)
+	if !opened {
+		return confine.Spec{}, refuse("the command is not the one that the manifest commits to")
+	}
 	spec := confine.Spec{
 		Root:     rootDir,
-		Args:     m.Command,
+		Args:     command,
 		Dir:      cmp.Or(m.WorkDir, imageWorkDir(image)),
 		UID:      unprivileged(image.UID),
 		GID:      unprivileged(image.GID),

@@ -10,6 +10,7 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
@@ -117,7 +118,7 @@ func (c *Client) draft(job Job) (*plan, error) {
 		return nil, err
 	}
 	m := &manifest.Manifest{
-		Version: manifest.Version, Command: job.Command, SkipEntrypoint: job.SkipEntrypoint,
+		Version: manifest.Version, SkipEntrypoint: job.SkipEntrypoint,
 		Limits: limits, Labels: job.Labels, Owner: manifest.Bytes32(public),
 		Interactive: job.Stdin != nil || job.Terminal != nil, Terminal: job.Terminal != nil,
 	}
@@ -129,7 +130,7 @@ func (c *Client) draft(job Job) (*plan, error) {
 	}
 	p := &plan{Client: c, job: job, manifest: m, disclosure: make(manifest.Disclosure), owner: private}
 	p.choices = choices{Kernel: c.Kernel, Image: job.Image != "", Policy: job.Policy != nil}
-	if err := errors.Join(checkArguments(job.Command), p.describeEnv()); err != nil {
+	if err := errors.Join(p.describeCommand(), p.describeEnv()); err != nil {
 		return nil, err
 	}
 	if err := errors.Join(p.describeNetwork(), p.describeRecipients(), p.describeWritable(), p.describeOrigin()); err != nil {
@@ -142,6 +143,28 @@ func (c *Client) draft(job Job) (*plan, error) {
 	m.Image = manifest.Image{RootHash: m.Nonce, Blocks: 1}
 	_, err = m.Encode()
 	return p, err
+}
+
+func (p *plan) describeCommand() error {
+	words := p.job.Command
+	if len(words) == 0 {
+		return nil
+	}
+	if slices.ContainsFunc(words, func(w string) bool { return !utf8.ValidString(w) || strings.Contains(w, "\x00") }) {
+		return errors.New("command must be UTF-8 text with no NUL byte")
+	}
+	opening := manifest.CommandOpening(words)
+	if len(opening.Value) > manifest.MaxSize {
+		return fmt.Errorf("the command is larger than %d MiB: pass its arguments as an input", manifest.MaxSize>>20)
+	}
+	p.commitCommand(opening)
+	return checkArguments(words)
+}
+
+func (p *plan) commitCommand(opening manifest.Opening) {
+	delete(p.disclosure, p.manifest.Arguments)
+	p.manifest.Arguments = opening.Commitment()
+	p.disclosure[p.manifest.Arguments] = opening
 }
 
 func (p *plan) describeEnv() error {

@@ -62,6 +62,7 @@ func TestMistakesAreFoundBeforeAnythingIsBuilt(t *testing.T) {
 		"secrets past 4M":                      {Secrets: []Secret{{Name: "s", Value: make([]byte, MaxSecretBytes+1)}}},
 		`variable "A" has a NUL`:               {Env: map[string]string{"A": "\x00"}},
 		"command must be UTF-8":                {Command: []string{"\xff"}},
+		"text with no NUL":                     {Command: []string{"a\x00b"}},
 		`unknown fault "bug"`:                  {Fault: "bug"},
 	} {
 		job.Platform = attest.SimSNP
@@ -80,14 +81,15 @@ func TestTheManifestHidesValues(t *testing.T) {
 	t.Chdir(t.TempDir())
 	check(t, os.WriteFile("jane-doe.csv", []byte("abc"), 0o644))
 	p, err := (&Client{Dirs: Dirs{Cache: "cache", State: "state"}}).draft(Job{
-		Env: map[string]string{"TOKEN": "hunter2"}, Inputs: []Input{{Path: "jane-doe.csv"}}, Secrets: []Secret{{Name: "salt", Value: []byte("pepper")}},
+		Command: []string{"find-patient", "900-12-3456"},
+		Env:     map[string]string{"TOKEN": "hunter2"}, Inputs: []Input{{Path: "jane-doe.csv"}}, Secrets: []Secret{{Name: "salt", Value: []byte("pepper")}},
 	})
 	check(t, err)
 	check(t, p.describeInputs(t.Context()))
 	encoded, err := p.manifest.Encode()
 	check(t, err)
 	const digestOfABC = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"
-	for _, private := range []string{"hunter2", "jane-doe", "pepper", digestOfABC} {
+	for _, private := range []string{"find-patient", "900-12-3456", "hunter2", "jane-doe", "pepper", digestOfABC} {
 		if bytes.Contains(encoded, []byte(private)) {
 			t.Errorf("the manifest shows %q", private)
 		}

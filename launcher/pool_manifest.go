@@ -3,11 +3,13 @@ package launcher
 import (
 	"context"
 	"crypto/ed25519"
+	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/cloister/cloister/attest/manifest"
@@ -28,11 +30,13 @@ type poolRecord struct {
 	Version   int              `json:"version"`
 	OwnerSeed manifest.Bytes32 `json:"owner_seed"`
 	Nonce     manifest.Bytes32 `json:"nonce"`
-	Refused   time.Time        `json:"refused,omitzero"`
+	// Salt hides the command of a pool of sandboxes.
+	Salt    manifest.Bytes32 `json:"salt"`
+	Refused time.Time        `json:"refused,omitzero"`
 }
 
-// joinPool gives p's complete manifest the owner and nonce of its pool, and so the
-// digest that the pool's VMs were booted with.
+// joinPool gives p's complete manifest the owner, nonce and salt of its pool, and
+// so the digest that the pool's VMs were booted with.
 func (p *plan) joinPool(ctx context.Context) (err error) {
 	if p.job.Pool.Size == 0 {
 		return nil
@@ -43,6 +47,10 @@ func (p *plan) joinPool(ctx context.Context) (err error) {
 	}
 	p.owner = ed25519.NewKeyFromSeed(record.OwnerSeed[:])
 	p.manifest.Owner, p.manifest.Nonce = manifest.Bytes32(p.owner.Public().(ed25519.PublicKey)), record.Nonce
+	if opening, ok := p.disclosure[p.manifest.Arguments]; ok {
+		opening.Salt = record.Salt
+		p.commitCommand(opening)
+	}
 	if breaksTerms(p.terms()) {
 		return unpooled("the policy does not allow a pool's manifest, which is interactive and has no inputs")
 	} else if time.Since(record.Refused).Abs() < refusalLife {
@@ -69,6 +77,7 @@ func (p *plan) leavePool(ctx context.Context, err error) error {
 func (p *plan) withPoolRecord(ctx context.Context, use func(*poolRecord)) error {
 	shape := *p.manifest
 	shape.Owner, shape.Nonce = manifest.Bytes32{}, manifest.Bytes32{}
+	shape.Arguments, shape.Command = manifest.Commitment{}, p.job.Command
 	named, err := json.Marshal(shape)
 	if err != nil {
 		return err
@@ -94,8 +103,9 @@ func (p *plan) withPoolRecord(ctx context.Context, use func(*poolRecord)) error 
 	data, _ := os.ReadFile(name)
 	unreadable := json.Unmarshal(data, &stored) != nil
 	record := stored
-	if unreadable || stored.Version != poolVersion || stored.OwnerSeed == (manifest.Bytes32{}) || stored.Nonce == (manifest.Bytes32{}) {
+	if unreadable || stored.Version != poolVersion || slices.Contains([]manifest.Bytes32{stored.OwnerSeed, stored.Nonce, stored.Salt}, manifest.Bytes32{}) {
 		record = poolRecord{Version: poolVersion, OwnerSeed: manifest.Bytes32(p.owner.Seed()), Nonce: p.manifest.Nonce}
+		_, _ = rand.Read(record.Salt[:]) // documented never to fail
 	}
 	if use(&record); record == stored {
 		return nil

@@ -103,7 +103,11 @@ func (o *Origin) bequeath(job *Job) error {
 		job.Image = m.Image.RootHash.String()
 	}
 	if len(job.Command) == 0 && !job.SkipEntrypoint {
-		job.Command, job.SkipEntrypoint = m.Command, m.SkipEntrypoint
+		command, ok := m.OpenCommand(s.Disclosure)
+		if !ok {
+			return fmt.Errorf("checkpoint %s has lost its command", s.Checkpoint.ID)
+		}
+		job.Command, job.SkipEntrypoint = command, m.SkipEntrypoint
 	}
 	if len(job.Recipients) == 0 {
 		job.Recipients = m.Recipients

@@ -90,7 +90,7 @@ func (vg *verifiedGuest) commit(ctx context.Context) error {
 
 // begin tells the agent that it has all, and may start.
 func (vg *verifiedGuest) begin(ctx context.Context) error {
-	if vg.mode != wire.Sandbox || len(vg.manifest.Command) > 0 {
+	if vg.mode != wire.Sandbox || vg.manifest.HasCommand() {
 		if err := vg.commit(ctx); err != nil {
 			return err
 		}

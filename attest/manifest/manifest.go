@@ -23,9 +23,13 @@ const MaxSize = 4 << 20
 type Manifest struct {
 	Version int   `json:"version"`
 	Image   Image `json:"image"`
-	// Command follows the image's Entrypoint. Empty means the image's Cmd.
-	Command []string `json:"command,omitempty"`
-	// SkipEntrypoint runs Command alone.
+	// Arguments commits to the command, which follows the image's Entrypoint. Its first
+	// word is hidden too, since that is an argument of the Entrypoint. A stored manifest
+	// may have Command, in the clear, instead. Neither means the image's Cmd.
+	// Read either with OpenCommand.
+	Arguments Commitment `json:"arguments,omitzero"`
+	Command   []string   `json:"command,omitempty"`
+	// SkipEntrypoint runs the command alone.
 	SkipEntrypoint bool `json:"skip_entrypoint,omitempty"`
 	// Env is added to the image's environment. It is sorted by name.
 	Env []Variable `json:"env,omitempty"`

@@ -17,7 +17,8 @@ func (m *Manifest) validate() error {
 	f.require(m.Image.RootHash != Bytes32{} && m.Image.Blocks > 0, "image", "is missing")
 	f.text("image", m.Image.Name, m.Image.Digest)
 	f.text("command", m.Command...)
-	f.require(!m.SkipEntrypoint || len(m.Command) > 0, "command", "is needed when the entrypoint is skipped")
+	f.require(len(m.Command) == 0 || m.Arguments == Commitment{}, "command", "is both in the clear and behind a commitment")
+	f.require(!m.SkipEntrypoint || m.HasCommand(), "command", "is needed when the entrypoint is skipped")
 	f.text("workdir", m.WorkDir)
 	f.require(m.WorkDir == "" || path.IsAbs(m.WorkDir) && path.Clean(m.WorkDir) == m.WorkDir,
 		"workdir", "must be a clean absolute path")

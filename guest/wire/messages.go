@@ -21,7 +21,7 @@ type Hello struct {
 // Job tells the agent what the digest in its report stands for.
 type Job struct {
 	Manifest []byte `json:"manifest"`
-	// Disclosure opens the inputs and the environment. Secrets come by Release.
+	// Disclosure opens the command, inputs and environment. Secrets come by Release.
 	Disclosure manifest.Disclosure `json:"disclosure"`
 	Mode       Mode                `json:"mode,omitempty"`
 	WantOutput bool                `json:"want_output"`

@@ -15,11 +15,12 @@ import (
 type Summary struct {
 	// Time is that of the release by a pinned broker if TimeVouched, and else only
 	// the owner's claim. Either is from before the workload started.
-	Time           time.Time          `json:"time"`
-	TimeVouched    bool               `json:"time_vouched"`
-	ManifestDigest manifest.Bytes32   `json:"manifest_digest"`
-	Manifest       *manifest.Manifest `json:"manifest"`
-	Secrets        []Secret           `json:"secrets,omitempty"`
+	Time           time.Time        `json:"time"`
+	TimeVouched    bool             `json:"time_vouched"`
+	ManifestDigest manifest.Bytes32 `json:"manifest_digest"`
+	// Manifest has its Command filled in, if that was disclosed.
+	Manifest *manifest.Manifest `json:"manifest"`
+	Secrets  []Secret           `json:"secrets,omitempty"`
 	// Inputs follows the manifest's list.
 	Inputs []File `json:"inputs,omitempty"`
 	// Exit is exact if Disclosed. Otherwise it lacks the denials, which Denied
@@ -74,9 +75,10 @@ func Inspect(envelope []byte, d *receipt.Disclosure) (*Summary, *attest.Evidence
 func (a *audit) summary() *Summary {
 	c := a.receipt.Command
 	s := &Summary{
-		Time: a.receipt.FromOwner.Time, ManifestDigest: a.digest, Manifest: a.manifest, Denied: c.Denied, Signals: c.Signals, Sealed: a.receipt.Sealed.File,
+		Time: a.receipt.FromOwner.Time, ManifestDigest: a.digest, Manifest: new(*a.manifest), Denied: c.Denied, Signals: c.Signals, Sealed: a.receipt.Sealed.File,
 		Exit: wire.Exit{Outcome: wire.Outcome(c.Outcome), Code: c.Code, CPUMicros: c.CPUMicros, PeakMemory: c.PeakMemory, Activity: c.Activity},
 	}
+	s.Manifest.Command, _ = a.manifest.OpenCommand(a.openings)
 	if r := a.records.pinned; r != nil {
 		s.Time, s.TimeVouched = r.Time, true
 	}

@@ -13,7 +13,7 @@ import (
 // condition for it is written and it is listed here.
 var considered = map[reflect.Type][]string{
 	reflect.TypeFor[manifest.Manifest](): {
-		"Image", "Command", "SkipEntrypoint", "Env", "WorkDir", "Inputs", "Limits", "Writable", "Egress", "Network",
+		"Image", "Arguments", "Command", "SkipEntrypoint", "Env", "WorkDir", "Inputs", "Limits", "Writable", "Egress", "Network",
 		"Secrets", "Recipients", "Labels", "Interactive", "Terminal", "Restore", "Owner",
 		// Encode accepts one Version, and Nonce influences nothing.
 		"Version", "Nonce",

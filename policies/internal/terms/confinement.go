@@ -45,7 +45,7 @@ func readCommand(v document.Value) []string {
 	return words
 }
 
-func (c commands) judge(command []string) Finding {
+func (c commands) judge(command []string, opened bool) Finding {
 	show := func(words []string) string {
 		if len(words) == 0 {
 			return "(the image's own)"
@@ -53,9 +53,12 @@ func (c commands) judge(command []string) Finding {
 		return joinFew(quoted(words), " ")
 	}
 	f := Finding{"command", c.anything, "any", show(command), "command is not in the policy"}
+	if !opened {
+		f.Actual, f.Problem = "withheld", "command is withheld, and the policy restricts it"
+	}
 	var allowed []string
 	for _, line := range c.lines {
-		f.OK = f.OK || slices.Equal(line, command)
+		f.OK = f.OK || opened && slices.Equal(line, command)
 		allowed = append(allowed, show(line))
 	}
 	if !c.anything {

@@ -1,6 +1,7 @@
 package terms
 
 import (
+	"errors"
 	"fmt"
 	"regexp"
 	"slices"
@@ -17,9 +18,13 @@ import (
 // newline. A key at its default is left out.
 func Draft(m *manifest.Manifest, disclosure manifest.Disclosure, data []string) (conditions map[string]string, example string, err error) {
 	d := disclose(disclosure)
+	command, opened := m.OpenCommand(disclosure)
+	if !opened {
+		return nil, "", errors.New("the command is withheld")
+	}
 	c := map[string]string{
 		"image":   m.Image.RootHash.String(),
-		"command": flow(m.Command),
+		"command": flow(command),
 	}
 	for _, dim := range dimensions {
 		c["limits"] += "\n" + dim.key + ": " + dim.show(dim.of(m.Limits))

@@ -19,6 +19,9 @@ func (t *Terms) Needs(m *manifest.Manifest, disclosure manifest.Disclosure) []ma
 	ruled := func(name string) bool {
 		return slices.ContainsFunc(t.rules, func(r rule.Rule) bool { return r.Reads("manifest." + name) })
 	}
+	if _, opened := m.OpenCommand(disclosure); !opened && (!t.command.anything || ruled("command")) {
+		needs = append(needs, m.Arguments)
+	}
 	values, names, digests := ruled("env"), ruled("input_names"), ruled("inputs")
 	for _, v := range m.Env {
 		c, listed := t.env.choices[v.Name]

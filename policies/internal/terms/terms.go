@@ -93,7 +93,7 @@ func (t *Terms) Judge(m *manifest.Manifest, disclosure manifest.Disclosure, now 
 	d := disclose(disclosure)
 	findings := []Finding{
 		t.image.judge("image", m.Image.RootHash.String()),
-		t.command.judge(m.Command),
+		t.command.judge(m.OpenCommand(disclosure)),
 		t.skipEntrypoint.judge("skip_entrypoint", switchText(m.SkipEntrypoint)),
 		t.workdir.judge("workdir", m.WorkDir),
 		t.env.judge("env", "environment variable", environment(m, d)),

@@ -10,9 +10,13 @@ import (
 // variables shows a manifest to rules. A collection with one withheld member is
 // unknown as a whole, so that leaving something out never helps a rule to pass.
 func variables(m *manifest.Manifest, d disclosed) rule.Variables {
-	var envErr, nameErr, digestErr error
+	var commandErr, envErr, nameErr, digestErr error
 	var envNames, inputNames []string
 	env, digests, secrets := map[string]string{}, map[string]string{}, map[string]string{}
+	command, opened := m.OpenCommand(d.from)
+	if !opened {
+		commandErr = fmt.Errorf("a withheld command is %w", rule.ErrUnknown)
+	}
 	for _, s := range environment(m, d) {
 		envNames, env[s.name] = append(envNames, s.name), s.value
 		if s.withheld {
@@ -42,7 +46,7 @@ func variables(m *manifest.Manifest, d disclosed) rule.Variables {
 	}
 	return rule.Variables{
 		"manifest.image":           rule.Of(m.Image.RootHash.String()),
-		"manifest.command":         rule.Of(m.Command),
+		"manifest.command":         rule.Maybe(command, commandErr),
 		"manifest.skip_entrypoint": rule.Of(m.SkipEntrypoint),
 		"manifest.workdir":         rule.Of(m.WorkDir),
 		"manifest.env_names":       rule.Of(envNames),

@@ -94,9 +94,12 @@ func (r *rows) job(m *manifest.Manifest) {
 	if r.add("image", m.Image.RootHash.String()); m.Image.Name != "" {
 		r.add("", fmt.Sprintf("which the owner calls %q", m.Image.Name))
 	}
-	if len(m.Command) > 0 {
+	switch {
+	case len(m.Command) > 0:
 		r.add("command", fmt.Sprintf("%q", m.Command))
-	} else {
+	case m.HasCommand():
+		r.add("command", withheld)
+	default:
 		r.add("command", "the image's")
 	}
 	if m.SkipEntrypoint {

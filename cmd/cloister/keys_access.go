@@ -65,6 +65,7 @@ needs only the broker's URL besides.
 		if flags.Changed("expires") {
 			token.Expires = time.Now().Add(*life)
 		}
+		makePrivate(cmd.OutOrStdout())
 		text, made, err := client.CreateToken(cmd.Context(), token)
 		if err != nil {
 			return err

@@ -199,6 +199,7 @@ func serveTokenCreateCommand() *cobra.Command {
 		if flags.Changed("expires") {
 			token.Expires = time.Now().Add(*life)
 		}
+		makePrivate(cmd.OutOrStdout())
 		config, id, err := home.CreateToken(cmd.Context(), *tenant, token)
 		if err != nil {
 			return err

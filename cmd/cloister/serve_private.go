@@ -58,27 +58,39 @@ func usePrivateRunner(client *launcher.Client, given []*pflag.Flag) error {
 	if err != nil {
 		return err
 	}
-	args := []string{"serve", "private", "--cache=" + dirs.Cache, "--state=" + dirs.State}
-	for _, flag := range given {
-		values := []string{flag.Value.String()}
-		if list, ok := flag.Value.(pflag.SliceValue); ok {
-			values = list.GetSlice()
-		}
-		for _, value := range values {
-			args = append(args, "--"+flag.Name+"="+value)
-		}
-	}
-	env := slices.DeleteFunc(os.Environ(), func(pair string) bool {
-		name, _, _ := strings.Cut(pair, "=")
-		return !slices.Contains(runnerEnvironment, name)
-	})
-	slices.Sort(env)
+	args, env := privateSettings(dirs, given)
 	name := fmt.Sprintf("%.8x", sha256.Sum256(fmt.Appendf(nil, "%q %d %q %q", self, program.ModTime().UnixNano(), args, env)))
 	return connectPrivate(client, name, func() *exec.Cmd {
 		cmd := exec.Command(self, append(slices.Clone(args), name)...)
 		cmd.Env = env
 		return cmd
 	})
+}
+
+// privateSettings returns a private runner's arguments and environment, in which
+// the last value of a name counts.
+func privateSettings(dirs launcher.Dirs, given []*pflag.Flag) (args, env []string) {
+	args = []string{"serve", "private", "--cache=" + dirs.Cache, "--state=" + dirs.State}
+	env = slices.DeleteFunc(os.Environ(), func(pair string) bool {
+		name, _, _ := strings.Cut(pair, "=")
+		return !slices.Contains(runnerEnvironment, name)
+	})
+	slices.Sort(env)
+	for _, flag := range given {
+		values := []string{flag.Value.String()}
+		if list, ok := flag.Value.(pflag.SliceValue); ok {
+			values = list.GetSlice()
+		}
+		for _, value := range values {
+			// Every user can read a process's arguments, and the URL may hold a password.
+			if flag.Name == "upstream-proxy" && strings.Contains(value, "@") {
+				env = append(env, "HTTPS_PROXY="+value)
+			} else {
+				args = append(args, "--"+flag.Name+"="+value)
+			}
+		}
+	}
+	return args, env
 }
 
 func connectPrivate(client *launcher.Client, name string, command func() *exec.Cmd) error {

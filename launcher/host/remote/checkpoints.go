@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"time"
 
@@ -59,11 +60,11 @@ func (s *shelves) reserve(t *Tenant, size, free int64) (release func(), err erro
 	}, nil
 }
 
-// removeAllBut removes the checkpoints of other tenants than those that exist.
-func (s *shelves) removeAllBut(exists func(tenant string) bool) {
+// remove deletes the checkpoints of the tenants with those ids.
+func (s *shelves) remove(tenants []string) {
 	entries, _ := os.ReadDir(s.dir) // there is none before the first checkpoint
 	for _, e := range entries {
-		if idPattern().MatchString(e.Name()) && !exists(e.Name()) {
+		if slices.Contains(tenants, e.Name()) {
 			_ = os.RemoveAll(string(s.of(e.Name()))) // or else the next call does
 		}
 	}

@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"io"
+	"os"
 	"path/filepath"
 	"strings"
 	"sync/atomic"
@@ -65,4 +66,30 @@ func TestAFailedCheckpointLeavesTheLastOneWhole(t *testing.T) {
 	check(t, stranger.Put(ctx, next, size, strings.NewReader(text)))
 	check(t, errors.Join(shelf.Delete(ctx, first), s.home.RemoveTenant(ctx, "stranger")))
 	eventually(t, "no checkpoint is left", func() bool { return len(stored()) == 0 })
+}
+
+func TestOnlyARemovalDeletesATenantsCheckpoints(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	older, err := os.ReadFile(s.home.path(tenantsFile))
+	check(t, err)
+	check(t, s.tenant("late").Shelf().Put(t.Context(), sha256.Sum256([]byte("work")), 4, strings.NewReader("work")))
+	newer, err := os.ReadFile(s.home.path(tenantsFile))
+	check(t, err)
+	stored := func() int {
+		s.revoke()
+		names, err := filepath.Glob(s.home.path("checkpoints") + "/*/*")
+		check(t, err)
+		return len(names)
+	}
+
+	check(t, os.WriteFile(s.home.path(tenantsFile), older, 0o600))
+	if stored() != 1 {
+		t.Error("a register from before the tenant was made cost it its checkpoint")
+	}
+	check(t, os.WriteFile(s.home.path(tenantsFile), newer, 0o600))
+	check(t, s.home.RemoveTenant(t.Context(), "late"))
+	if stored() != 0 {
+		t.Error("the checkpoint outlasts its tenant")
+	}
 }

@@ -89,6 +89,9 @@ type register struct {
 	// URL is what clients' configs get.
 	URL     string   `json:"url"`
 	Tenants []Tenant `json:"tenants"`
+	// Removed has the ids of former tenants. One that is merely absent may be missing
+	// from an older register or another runner's, and so keeps its checkpoints.
+	Removed []string `json:"removed,omitempty"`
 }
 
 var tenantPattern = lazyPattern(`^[a-z0-9][a-z0-9_-]{0,62}$`)
@@ -168,6 +171,9 @@ func (h Home) Init(ctx context.Context, address string) error {
 	}
 	key, err := h.identity()
 	if errors.Is(err, ErrNoRunner) {
+		if _, err := os.Lstat(h.ConfigPath()); err == nil {
+			return fmt.Errorf("%s is not this runner's, and would be replaced: move it, or choose another folder", h.ConfigPath())
+		}
 		key, err = h.newIdentity()
 	}
 	if err != nil {
@@ -297,9 +303,13 @@ func (h Home) SetQuota(ctx context.Context, name string, edit func(*Quota)) erro
 // RemoveTenant revokes a tenant's tokens. The server destroys its VMs and files.
 func (h Home) RemoveTenant(ctx context.Context, name string) error {
 	return h.change(ctx, func(r *register) error {
-		_, err := r.tenant(name)
+		t, err := r.tenant(name)
+		if err != nil {
+			return err
+		}
+		r.Removed = append(r.Removed, t.ID)
 		r.Tenants = slices.DeleteFunc(r.Tenants, func(t Tenant) bool { return t.Name == name })
-		return err
+		return nil
 	})
 }
 

@@ -75,12 +75,11 @@ func (s *Server) authenticate(r *http.Request) (caller, error) {
 // revoke ends what tokens and tenants that are gone have left behind.
 func (s *Server) revoke() {
 	if register := s.revokeVMs(); register != nil && s.store != nil {
-		exists := func(id string) bool {
+		s.store.removeAllBut(func(id string) bool {
 			latest, err := s.roster.current() // a tenant may have been made, and have uploaded, since
 			return err != nil || latest.has(id)
-		}
-		s.store.removeAllBut(exists)
-		s.shelves.removeAllBut(exists)
+		})
+		s.shelves.remove(register.Removed)
 	}
 }
 

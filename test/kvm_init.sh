@@ -3,7 +3,7 @@
 # with a line that kvm_test.go looks for.
 /bin/busybox --install -s /busybox
 export PATH=/cloister:/usr/bin:/busybox HOME=/root CLOISTER_HOME=/root/.cache/cloister-test
-export CLOISTER_GUEST=/cloister/cloister-guest CLOISTER_TEST_VSOCK=1
+export CLOISTER_GUEST=/cloister/cloister-guest CLOISTER_TEST_VSOCK=1 CLOISTER_VSOCK=on
 mount -t devtmpfs none /dev
 mount -t proc none /proc
 mount -t sysfs none /sys
@@ -48,6 +48,7 @@ probe() {
 	load vsock
 	job virtio-serial-pci
 	grep '"restored": true' /tmp/report
+	(unset CLOISTER_VSOCK && job virtio-serial-pci --cold)
 	cloister doctor kvm vsock unprivileged landlock cgroup | grep 'has booted a guest'
 	# The device is root's alone until now, and then as udev leaves it.
 	chgrp 123 /dev/kvm

@@ -106,15 +106,15 @@ func (f *serveRunnerFlags) offered(local *host.Local) (platforms []attest.Platfo
 	return platforms, local.Check(host.Spec{Platform: platforms[0]})
 }
 
-// shared returns a runner for tenants. They write their own rules and bring their
-// own kernels, so neither this machine's network nor its vsock may be in their reach.
+// shared returns a runner for tenants. They write their own rules, so this machine's
+// network must not be in their reach.
 func (f *serveRunnerFlags) shared() (*host.Local, error) {
 	local, err := f.local(launcher.Dirs{})
 	if err != nil {
 		return nil, err
 	}
 	local.Cold, local.Gateway.PublicOnly = f.cold, true
-	return local, os.Setenv("CLOISTER_VSOCK", cmp.Or(os.Getenv("CLOISTER_VSOCK"), "off"))
+	return local, nil
 }
 
 func (f *serveRunnerFlags) open(ctx context.Context, home remote.Home) (*remote.Server, error) {

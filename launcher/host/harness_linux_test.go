@@ -58,6 +58,7 @@ func needVsock(t *testing.T) {
 	if os.Getenv("CLOISTER_TEST_VSOCK") == "" {
 		t.Skip(`needs KVM and vsock: "make test-kvm" runs it, as does CLOISTER_TEST_VSOCK=1 on a machine that has both`)
 	}
+	t.Setenv("CLOISTER_VSOCK", "on")
 }
 
 func needFirecracker(t *testing.T) {

@@ -69,9 +69,10 @@ func newFake(t *testing.T, vendor string) *fake {
 		f.put("/sys/module/kvm_intel/parameters/nested", "Y")
 	}
 	t.Setenv("PATH", f.bin)
-	for _, name := range []string{"QEMU", "FIRECRACKER", "JAILER", "QGS", "VSOCK"} {
+	for _, name := range []string{"QEMU", "FIRECRACKER", "JAILER", "QGS"} {
 		t.Setenv("CLOISTER_"+name, "")
 	}
+	t.Setenv("CLOISTER_VSOCK", "on")
 	f.program("qemu-system-x86_64", "echo 'QEMU emulator version 10.1.0 (Debian 1:10.1.0)'")
 	f.program("firecracker", "echo Firecracker v1.16.1")
 	f.program("swtpm", "")
@@ -171,7 +172,7 @@ func TestEachMissingPiece(t *testing.T) {
 		{intel, "kvm", func(f *fake) { f.Seen = "tcg" }, Lack{"kvm", "did not boot", "--accel kvm"}},
 		{intel, "vsock", func(f *fake) { f.remove("/dev/vhost") }, Lack{"kernel", "virtio-serial", "modprobe vhost_vsock"}},
 		{intel, "vsock", func(f *fake) { f.denied = "/dev/vhost-vsock" }, Lack{"permissions", "vhost-vsock", "usermod"}},
-		{intel, "vsock", func(f *fake) { f.t.Setenv("CLOISTER_VSOCK", "off") }, Lack{"setting", "is off", "unset"}},
+		{intel, "vsock", func(f *fake) { f.t.Setenv("CLOISTER_VSOCK", "") }, Lack{"setting", "not asked for", "CLOISTER_VSOCK=on"}},
 		{intel, "firecracker", func(f *fake) { f.Seen = "tcg" }, Lack{"kvm", "needs KVM", "kvm"}},
 		{intel, "firecracker", func(f *fake) { f.uninstall("firecracker") }, Lack{"program", "was not found", "releases"}},
 		{intel, "firecracker", func(f *fake) { f.program("firecracker", "echo Firecracker v1.9.0") }, Lack{"program", "1.9, and 1.10", "releases"}},

@@ -67,7 +67,7 @@ func (s System) needKVM() []Lack {
 
 func (s System) vsock() []Lack {
 	if vmm.SerialOnly() {
-		return one("setting", "CLOISTER_VSOCK is off, so QEMU's link is virtio-serial", "unset CLOISTER_VSOCK")
+		return one("setting", "it was not asked for, so QEMU's link is virtio-serial", "none is needed; set CLOISTER_VSOCK=on only if no service of this machine listens on vsock")
 	}
 	absent := one("kernel", "there is no /dev/vhost-vsock, so QEMU's link is virtio-serial", `run "sudo modprobe vhost_vsock"`)
 	return append(s.device(vmm.VsockDevice, absent), s.needKVM()...)

@@ -111,9 +111,9 @@ type Machine interface {
 	Kill()
 }
 
-// SerialOnly reports whether the operator keeps guests off the host kernel's
-// vsock, on which other services may listen.
-func SerialOnly() bool { return os.Getenv("CLOISTER_VSOCK") == "off" }
+// SerialOnly reports whether guests are kept off the host kernel's vsock. They are
+// unless the operator asks for it, since other services may listen there.
+func SerialOnly() bool { return os.Getenv("CLOISTER_VSOCK") != "on" }
 
 // QuoteSocket is where Intel's Quote Generation Service listens.
 func QuoteSocket() string { return cmp.Or(os.Getenv("CLOISTER_QGS"), "/var/run/tdx-qgs/qgs.socket") }

@@ -86,7 +86,9 @@ func TestTheCIRecipes(t *testing.T) {
 				} else {
 					path = filepath.Join(project, path)
 				}
-				if filepath.Base(path) == "bundle" {
+				if name := filepath.Base(path); name == "images" {
+					t.Errorf("%s may hold private images, and a pull request can read a cache", path)
+				} else if name == "bundle" {
 					cache = filepath.Dir(path)
 					linkTree(t, filepath.Join(sharedHome(t), "cache", "bundle"), path)
 				}

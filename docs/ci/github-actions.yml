@@ -33,7 +33,8 @@ jobs:
         id: week
         run: echo "week=$(date -u +%G-%V)" >>"$GITHUB_OUTPUT"
 
-      # Never add ~/.local/state/cloister, which has the key that signs simulated evidence.
+      # Any pull request can read this cache. Never add ~/.local/state/cloister, which has the key
+      # that signs simulated evidence, and add ~/.cache/cloister/images only if all are public.
       - uses: actions/cache@v4
         with:
           key: cloister-${{ env.CLOISTER_VERSION }}-${{ env.SIMULATED_KERNEL }}-${{ steps.week.outputs.week }}
@@ -41,7 +42,6 @@ jobs:
             ~/go/bin/cloister
             ~/.cache/cloister/agent
             ~/.cache/cloister/bundle
-            ~/.cache/cloister/images
 
       - name: Install Cloister
         run: command -v cloister || go install "github.com/cloister/cloister/cmd/cloister@$CLOISTER_VERSION"
@@ -59,7 +59,7 @@ jobs:
       - name: Grant /dev/kvm
         run: |
           if [ -e /dev/kvm ]; then
-            echo 'KERNEL=="kvm", MODE="0666"' | sudo tee /etc/udev/rules.d/99-cloister-kvm.rules
+            printf 'KERNEL=="kvm", OWNER="%s"\n' "$(id -un)" | sudo tee /etc/udev/rules.d/99-cloister-kvm.rules
             sudo udevadm control --reload-rules
             sudo udevadm trigger --settle --name-match=kvm
           fi

@@ -20,7 +20,7 @@ cloister:
       - .cache/bin
       - .cache/cloister/agent
       - .cache/cloister/bundle
-      - .cache/cloister/images
+      # Add .cache/cloister/images if every image is public.
   before_script:
     - export PATH="$GOBIN:$PATH"
     - command -v cloister || go install "github.com/cloister/cloister/cmd/cloister@$CLOISTER_VERSION"
@@ -32,6 +32,7 @@ cloister:
     # Give test data and test secrets by --in FILE:NAME and --secret NAME=@FILE.
     - cloister run --config cloister.yaml --simulate --kernel stock --report report.json
   artifacts:
+    access: developer
     when: always
     paths:
       - report.json

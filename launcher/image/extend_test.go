@@ -134,3 +134,21 @@ func TestBuiltImagesAreFound(t *testing.T) {
 		t.Errorf("removed %v, %v", removed, err)
 	}
 }
+
+func TestABuiltImageGoesWithItsLastName(t *testing.T) {
+	store, base := &Store{Dir: t.TempDir()}, diskOf(t, oddBase())
+	for _, name := range []string{"app:v1", "app:stable"} {
+		_, err := store.Extend(t.Context(), base, Extension{Name: name, Install: installing(t, it.File("v", "1"))})
+		it.Must(t, err)
+	}
+	_, err := store.Remove(t.Context(), "app:v1")
+	it.Must(t, err)
+	listed, err := store.List()
+	if err != nil || len(listed) != 1 || listed[0].Name != "app:stable" {
+		t.Fatalf("the store has %+v, %v", listed, err)
+	}
+	_, err = store.Remove(t.Context(), "app:stable")
+	if it.Must(t, err); listed[0].checkSize() == nil {
+		t.Error("the disk outlasts its last name")
+	}
+}

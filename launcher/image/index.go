@@ -162,7 +162,8 @@ func (s *Store) List() ([]Entry, error) {
 
 // Remove deletes the disks of the images with the given name or path, or of the
 // one whose digest or root hash begins with which, of at least 8 digits. It
-// returns every entry that used them. If there is none, the error wraps fs.ErrNotExist.
+// returns every entry that it removed. If there is none, the error wraps fs.ErrNotExist.
+// A built image that has another name loses only this one.
 func (s *Store) Remove(ctx context.Context, which string) ([]Entry, error) {
 	if s.Dir == "" {
 		return nil, errNoDir
@@ -170,17 +171,32 @@ func (s *Store) Remove(ctx context.Context, which string) ([]Entry, error) {
 	var removed []Entry
 	err := s.update(ctx, func(records []record) ([]record, error) {
 		doomed, err := selectDisks(records, which)
-		return slices.DeleteFunc(records, func(r record) bool {
-			if doomed[r.RootHash] {
+		var left []record
+		for _, r := range records {
+			if doomed[r.RootHash] && (r.Source == builtSource(which) || !hasAnotherName(records, r.RootHash, which)) {
 				removed = append(removed, s.entry(r))
+			} else {
+				left = append(left, r)
 			}
-			return doomed[r.RootHash]
-		}), err
+		}
+		return left, err
 	})
 	if err != nil {
 		return nil, err
 	}
 	return removed, nil
+}
+
+// hasAnotherName reports whether a disk was built under name, and under another that still stands for it.
+func hasAnotherName(records []record, disk manifest.Bytes32, name string) bool {
+	var this, other bool
+	for _, r := range records {
+		if r.RootHash == disk && r.Name != "" && r.Source == builtSource(r.Name) {
+			same := r.Source == builtSource(name)
+			this, other = this || same, other || !same && !r.Superseded
+		}
+	}
+	return this && other
 }
 
 func selectDisks(records []record, which string) (map[manifest.Bytes32]bool, error) {

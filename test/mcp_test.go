@@ -260,6 +260,10 @@ func mcpFiles(t *testing.T, m *model, id string) {
 	wantSame(t, "the listing", fmt.Sprintf("%s", m.must("list_files", "sandbox", id, "path", "a").Entries),
 		`[{"kind":"file","name":"-n $(id) '\"*\n.txt","size":6000} {"kind":"file","name":".bin","size":3}]`)
 
+	m.sh(id, "chmod 700 a/.bin")
+	m.must("write_file", "sandbox", id, "path", "a/.bin", "content", "new")
+	wantSame(t, "the mode of a file that was replaced", m.sh(id, "stat --printf %a a/.bin"), "700")
+
 	m.refused("no such file", "read_file", "sandbox", id, "path", savedFile(t, []byte("the host's")))
 	m.refused("not a plain file", "read_file", "sandbox", id, "path", "/dev/zero")
 	m.refused("not a plain file", "write_file", "sandbox", id, "path", "a", "content", "")

@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"time"
 
@@ -56,6 +57,10 @@ func (f *jobFlags) configure(command []string) (_ []string, err error) {
 		if f.file, err = jobFormat().Load(f.config); err != nil {
 			return nil, err
 		}
+		if f.file.Get("tool") != "" && f.cmd.Name() == "mcp" {
+			return nil, withHint(fmt.Errorf(`%s lists a wrapped server's tools, and "cloister mcp" would let the model run any code with its files and secrets`, f.config),
+				`"cloister mcp wrap" serves those tools`)
+		}
 		f.fitFile()
 		if err := f.file.Apply(f.cmd.Flags()); err != nil {
 			return nil, err
@@ -87,9 +92,12 @@ func (f *jobFlags) fitFile() {
 	}
 	production := onlyHardware(f.file.Get("policy"))
 	// That runner was chosen as one that would see only ciphertext.
-	if applies("host") && (hardware != "" || production) {
-		say(fmt.Sprintf("the runner that %s names is for hardware, and is not used: --host names one for this run", f.config))
-		f.file.Drop("host", "host-token-file")
+	if (hardware != "" || production) && flags.Lookup("host") != nil && !flags.Changed("host") {
+		if os.Getenv(hostVariable) != "" || applies("host") {
+			say(fmt.Sprintf("the runner that %s or $%s names is for hardware, and is not used: --host names one for this run", f.config, hostVariable))
+			f.file.Drop("host", "host-token-file")
+			_ = os.Unsetenv(hostVariable) // fails only for a name that is not valid
+		}
 	}
 	if applies("policy") && production && !f.judging {
 		say(fmt.Sprintf(`%s is for hardware, so this run pins the local bundle in its place: "cloister policy test --config %s" judges the job by it`, f.file.Get("policy"), f.config))

@@ -152,6 +152,22 @@ func TestOnlyACommandLineConsentsToSimulation(t *testing.T) {
 	}
 }
 
+func TestASimulatedJobForHardwareIsNotSentToTheEnvironmentsRunner(t *testing.T) {
+	for _, c := range []struct{ file, args, want string }{
+		{"platform: snp", "--simulate", ""},
+		{"policy: prod.yaml\nhost: https://file", "--platform tpm", ""},
+		{"platform: snp", "", "https://env"},
+		{"policy: ci.yaml", "--simulate", "https://env"},
+		{"platform: snp", "--simulate --host https://flag", "https://flag"},
+	} {
+		inProject(t, "version: 1\ncommand: id\n"+c.file)
+		t.Setenv("CLOISTER_HOST", "https://env")
+		if f, _, err := configured(t, strings.Fields(c.args)...); err != nil || f.host.address() != c.want {
+			t.Errorf("%q with %q goes to %q, want %q; error: %v", c.file, c.args, f.host.address(), c.want, err)
+		}
+	}
+}
+
 func TestFaultsOfAJobFile(t *testing.T) {
 	hex := strings.Repeat("5e", 32)
 	for file, want := range map[string]string{

@@ -24,10 +24,10 @@ import (
 const (
 	readScript = `[ -e "$1" ] || { echo no such file >&2; exit 1; }; [ -f "$1" ] || { echo not a plain file >&2; exit 1; }
 exec <"$1" && stat -L -c %s "$1" && tail -c "+$2" | head -c "$3"`
-	// A file is replaced only once all of the new one is there.
+	// A file is replaced only once all of the new one is there, and keeps its mode.
 	writeScript = `[ ! -e "$1" ] || [ -f "$1" ] || { echo not a plain file >&2; exit 1; }; mkdir -p "${1%/*}/" || exit
 [ "$2" = append ] && exec cat >>"$1"; new=${1%/*}/.cloister-$$
-cat >"$new" && [ "$(stat -c %s "$new")" = "$3" ] && { [ ! -x "$1" ] || chmod +x "$new"; } && mv -f "$new" "$1" || { rm -f "$new"; exit 1; }`
+cat >"$new" && [ "$(stat -c %s "$new")" = "$3" ] && { [ ! -e "$1" ] || chmod "$(stat -L -c %a "$1")" "$new"; } && mv -f "$new" "$1" || { rm -f "$new"; exit 1; }`
 	// No path holds "//", so that can end a record whatever the names are.
 	listScript = `[ -d "$1" ] && [ -r "$1" ] && cd "$1" || { echo not a folder that can be read >&2; exit 1; }
 stat -c '%f %s %n//' ./* ./.[!.]* ./..?* 2>/dev/null; s=$?; [ $s -lt 2 ] || { echo too many entries >&2; exit $s; }`

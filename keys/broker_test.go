@@ -239,7 +239,7 @@ var refusals = map[string]struct {
 		return x.request(x.broker)
 	}},
 	"another installation's simulator": {"chain", func(x *exchange) Request {
-		x.want("stricter", []byte("version: 1\nplatforms: {sim-snp: {measurements: any, products: any}}\nmanifest: any"))
+		x.want("stricter", []byte("version: 1\nplatforms: {sim-snp: {measurements: any, products: any}}\nmanifest: any\nrelease: {allow: any_code}"))
 		return x.request(x.broker)
 	}},
 }

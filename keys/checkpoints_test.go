@@ -85,7 +85,7 @@ func TestARestorePassesEveryPolicyOfItsLineage(t *testing.T) {
 	}
 
 	check(t, only(admin.Rotate(ctx, "strict", []byte("3"))))
-	check(t, admin.SetPolicy(ctx, "strict", append(anyJob(), "release: {max: 3}\n"...)))
+	check(t, admin.SetPolicy(ctx, "strict", policyText(goodMeasurement, "manifest: any\nrelease: {max: 3}")))
 	check(t, only(restoring(c).deliveries(t, admin)))
 	if _, err := restoring(c).deliveries(t, admin); !failed(err, checkReleases) {
 		t.Errorf("a restore past the cap: %v", err)

@@ -80,8 +80,18 @@ func failed(err error, check string) bool {
 
 var goodMeasurement = bytes.Repeat([]byte{1}, 48)
 
-// policyText accepts a guest's measurement, and then says rest.
+const waivers = "allow: [any_code, local_secrets]"
+
+// policyText is unwaivedText with the waivers that an open policy needs.
 func policyText(measurement []byte, rest string) []byte {
+	if before, terms, ok := strings.Cut(rest, "release: {"); ok {
+		return unwaivedText(measurement, before+"release: {"+waivers+", "+terms)
+	}
+	return unwaivedText(measurement, rest+"\nrelease: {"+waivers+"}")
+}
+
+// unwaivedText accepts a guest's measurement, and then says rest.
+func unwaivedText(measurement []byte, rest string) []byte {
 	authority()
 	roots := strings.ReplaceAll(string(must(os.ReadFile(filepath.Join(simDir, "roots.pem")))), "\n", "\n  ")
 	return fmt.Appendf(nil, "version: 1\nplatforms: {sim-snp: {measurements: %x, products: any}}\nsimulator_roots: |\n  %s\n%s\n", measurement, roots, rest)

@@ -293,6 +293,9 @@ func TestVersion1(t *testing.T) {
 	check(t, os.WriteFile(home.path(configFile), read(configFile), 0o600))
 	c := connect(t, serve(t, Home{Dir: home.Dir}, Options{}).url, string(read("token")))
 	readLog(t, c, read("checkpoint"))
+	// Its policy lets any code read the secret, and has no waiver.
+	_, _, err := newGuest(c.Key(), "salt").fetch(c)
+	wantError(t, err, Refused, `"allow: [any_code]" under "release:"`)
 	check(t, c.SetPolicy(ctx, "salt", anyJob()))
 	wantValue(t, c, "salt", "two")
 

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"strings"
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
@@ -17,6 +18,8 @@ import (
 
 // maxJudges bounds the policies that are kept parsed.
 const maxJudges = 1024
+
+const checkWaivers = "release_allow"
 
 // A judge is a policy with its verifier, which remembers good certificates.
 type judge struct {
@@ -40,7 +43,23 @@ func (c *core) localRoots() (roots []*x509.Certificate, err error) {
 	return c.simRoots, err
 }
 
+// judgeOf refuses a stored policy that could not be set today.
 func (b *Broker) judgeOf(r reader, s Secret) (*judge, error) {
+	j, err := b.loadJudge(r, s)
+	if err != nil || j.given {
+		return j, err
+	}
+	if e := j.policy.Exposure(s.Kind == SealingKey); e != nil {
+		e.Causes = nil // the caller may have no right to read the policy
+		return nil, &Error{Code: Refused, Message: fmt.Sprintf("secret %q: refused: %v", s.Name, e), Checks: []attest.Check{{
+			Name: checkWaivers, Expected: strings.Join(e.Waivers, ", "), Actual: "not waived",
+			Hint: `the broker's admin reads the policy with "cloister keys policy NAME", and replaces it with --set`,
+		}}}
+	}
+	return j, nil
+}
+
+func (b *Broker) loadJudge(r reader, s Secret) (*judge, error) {
 	roots, err := b.localRoots()
 	if err != nil {
 		return nil, err

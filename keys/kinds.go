@@ -49,7 +49,7 @@ func (b *Broker) createKey(ctx context.Context, r secretRequest) (Secret, error)
 		s.Identity, err = b.completeTerms(r.Name, r.Identity)
 	}
 	if err == nil && r.Policy != nil {
-		s.Policy, err = policyID(r.Policy), checkPolicy(r.Policy)
+		s.Policy, err = policyID(r.Policy), checkPolicy(r.Policy, r.Kind)
 	}
 	if err != nil {
 		return Secret{}, err

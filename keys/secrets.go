@@ -105,9 +105,13 @@ func checkValue(value []byte) error {
 	return nil
 }
 
-func checkPolicy(text []byte) error {
-	if _, err := policies.Parse("the policy", text); err != nil {
+// checkPolicy reports whether a secret of this kind may be given the policy in text.
+func checkPolicy(text []byte, kind Kind) error {
+	policy, err := policies.Parse("the policy", text)
+	if err != nil {
 		return fail(Invalid, "%v", err)
+	} else if e := policy.Exposure(kind == SealingKey); e != nil {
+		return fail(Invalid, "refused: %v", e)
 	}
 	return nil
 }
@@ -116,7 +120,7 @@ func (b *Broker) putSecret(ctx context.Context, r secretRequest) (Secret, error)
 	if err := checkValue(r.Value); err != nil {
 		return Secret{}, err
 	}
-	if err := checkPolicy(r.Policy); err != nil {
+	if err := checkPolicy(r.Policy, ""); err != nil {
 		return Secret{}, err
 	}
 	return b.create(ctx, Secret{Name: r.Name, Policy: policyID(r.Policy)}, manifest.NewOpening(r.Value), r.Policy)
@@ -201,7 +205,16 @@ func (b *Broker) revert(ctx context.Context, r secretRequest) (Secret, error) {
 }
 
 func (b *Broker) setPolicy(ctx context.Context, r secretRequest) (Secret, error) {
-	if err := checkPolicy(r.Policy); err != nil {
+	// The kind is read first, so that a large policy is not parsed while the store is locked.
+	var before Secret
+	err := b.view(ctx, func(from reader) (err error) {
+		before, err = b.secret(from, r.Name)
+		return err
+	})
+	if err == nil {
+		err = checkPolicy(r.Policy, before.Kind)
+	}
+	if err != nil {
 		return Secret{}, err
 	}
 	return b.edit(ctx, "set_policy", r.Name, 0, func(w writer, s *Secret) error {

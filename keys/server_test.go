@@ -55,9 +55,9 @@ func TestBadInput(t *testing.T) {
 	wantError(t, only(c.Put(ctx, "s", nil, anyJob())), Invalid, "empty")
 	wantError(t, only(c.Put(ctx, "s", make([]byte, MaxValueBytes+1), anyJob())), TooLarge, "larger than 1M")
 	wantError(t, only(c.Put(ctx, "s", one, nil)), Invalid, "the policy")
-	wantError(t, only(c.Put(ctx, "s", one, append(anyJob(), "release: {delivery: header}"...))), Invalid, `got "header"`)
-	wantError(t, only(c.Put(ctx, "s", one, append(anyJob(), "release: {max: 0}"...))), Invalid, "1 or more")
-	wantError(t, only(c.Put(ctx, "s", one, append(anyJob(), "release: {max: }"...))), Invalid, "release.max")
+	wantError(t, only(c.Put(ctx, "s", one, policyText(goodMeasurement, "manifest: any\nrelease: {delivery: header}"))), Invalid, `got "header"`)
+	wantError(t, only(c.Put(ctx, "s", one, policyText(goodMeasurement, "manifest: any\nrelease: {max: 0}"))), Invalid, "1 or more")
+	wantError(t, only(c.Put(ctx, "s", one, policyText(goodMeasurement, "manifest: any\nrelease: {max: }"))), Invalid, "release.max")
 	post := func(name, body string) error { return c.link.(*remote).post(ctx, "", name, []byte(body), io.Discard) }
 	wantError(t, post("put", `{"name":"s","only_on":"monday"}`), Invalid, "unknown field")
 	wantError(t, post("release", `{"manifest":"e30="}`), Invalid, "manifest has version 0")
@@ -310,7 +310,7 @@ func TestNothingWrittenHoldsASecret(t *testing.T) {
 func TestItsOwnSimulatorIsKnownOnceItExists(t *testing.T) {
 	dir := t.TempDir()
 	c := serve(t, newHome(t, ""), Options{Simulator: dir}).client(t, "", ScopeAdmin)
-	putSecret(t, c, "salt", "one", []byte("version: 1\nplatforms: {sim-snp: {measurements: any, products: any}}\nmanifest: any"))
+	putSecret(t, c, "salt", "one", []byte("version: 1\nplatforms: {sim-snp: {measurements: any, products: any}}\nmanifest: any\nrelease: {allow: any_code}"))
 	wantError(t, fetchError(c, "salt"), Refused, "chain")
 	check(t, os.WriteFile(filepath.Join(dir, "roots.pem"), must(os.ReadFile(filepath.Join(simDir, "roots.pem"))), 0o600))
 	wantValue(t, c, "salt", "one")

@@ -21,7 +21,7 @@ func TestBrokerAsksItsSource(t *testing.T) {
 	var asked emptySource
 	s := serve(t, newHome(t, ""), Options{Source: &asked})
 	c := s.client(t, "", ScopeAdmin)
-	putSecret(t, c, "salt", "one", []byte("version: 1\nplatforms: {snp: {measurements: any, products: any}}\nmanifest: any"))
+	putSecret(t, c, "salt", "one", []byte("version: 1\nplatforms: {snp: {measurements: any, products: any}}\nmanifest: any\nrelease: {allow: any_code}"))
 	report := make([]byte, 1184)
 	// Version, policy, algorithm, the CPUID of a Milan, and a chip id.
 	report[0], report[0x0a], report[0x34], report[0x188], report[0x189], report[0x1a0] = 3, 3, 1, 0x19, 1, 0xc1

@@ -5,6 +5,9 @@ description: For tests only. This platform hides nothing from the host.
 # The machines that may run the job, and the guest software that they must boot.
 platforms: FILL-IN
 
+# A key broker applies these to a secret under this policy.
+release: FILL-IN
+
 # The job. Whatever is not listed here must be absent or at its default.
 manifest:
   # The root hash of the file system ("cloister image hash").

@@ -44,6 +44,8 @@ type Draft struct {
 	Data []string
 	// Restore lets Job be a sandbox, and start from any checkpoint.
 	Restore bool
+	// Waivers go into "allow" under "release".
+	Waivers []string
 	Expires time.Time
 }
 
@@ -77,6 +79,13 @@ func (d Draft) Render() ([]byte, error) {
 	default:
 		text, _, _ = strings.Cut(text, "# The job. ")
 		text += "# Any job may run. Conditions here would pin its image, command and inputs.\nmanifest: any\n"
+	}
+	for _, word := range d.Waivers {
+		if !slices.Contains(releaseWaivers, word) {
+			return nil, fmt.Errorf("there is no waiver %q: choose %s", word, strings.Join(releaseWaivers, " or "))
+		}
+		values["allow"] = "[" + strings.Join(d.Waivers, ", ") + "]"
+		values["release"] = "\nallow: " + values["allow"]
 	}
 	values["platforms"] = "\n" + terms.Entry(string(d.Platform), d.machine())
 	values["expires"] = document.Placeholder

@@ -149,8 +149,8 @@ func TestDraftRefusals(t *testing.T) {
 
 func TestWarnings(t *testing.T) {
 	usual := mustParse(t, fixture(t)).Warnings(today)
-	for i, want := range []string{"SWHardeningNeeded has known", "platforms.tpm: hides nothing from the host, who may choose it", `the folder "scans"`, "host_visible"} {
-		if len(usual) != 4 || !strings.Contains(usual[i], want) {
+	for i, want := range []string{"SWHardeningNeeded has known", "platforms.tpm: hides nothing from the host, who may choose it", `the folder "scans"`, `the value of "token"`, "host_visible"} {
+		if len(usual) != 5 || !strings.Contains(usual[i], want) {
 			t.Fatalf("the fixture gives %q, want %q", usual, want)
 		}
 	}

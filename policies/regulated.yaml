@@ -9,6 +9,14 @@ expires: FILL-IN
 # The machines that may run the job, and the guest software that they must boot.
 platforms: FILL-IN
 
+# A key broker applies these to a secret under this policy.
+release:
+  # Each run can tell its owner a little, by how long it takes. So each sealed file opens
+  # this often, which leaves room for runs that fail. To allow more, raise the number and
+  # run "cloister keys policy NAME --set" again. The runs so far still count.
+  max_per_file: 10
+  allow: FILL-IN
+
 # The job. Whatever is not listed here must be absent or at its default.
 manifest:
   # The root hash of the file system ("cloister image hash").

@@ -19,14 +19,19 @@ type releaseTerms struct {
 	delivery string
 	// max and maxPerFile are 0 if there is no cap.
 	max, maxPerFile uint64
+	allowed         []string
 }
 
 func readRelease(v document.Value) releaseTerms {
 	if !v.Present() {
 		return releaseTerms{}
 	}
-	f := v.Fields("delivery", "max", "max_per_file")
-	return releaseTerms{delivery: readDelivery(f.Get("delivery")), max: readCap(f.Get("max")), maxPerFile: readCap(f.Get("max_per_file"))}
+	f := v.Fields("delivery", "max", "max_per_file", "allow")
+	r := releaseTerms{delivery: readDelivery(f.Get("delivery")), max: readCap(f.Get("max")), maxPerFile: readCap(f.Get("max_per_file"))}
+	for _, item := range f.Get("allow").List() {
+		r.allowed = append(r.allowed, item.Word(releaseWaivers...))
+	}
+	return r
 }
 
 func readDelivery(v document.Value) string {

@@ -77,6 +77,7 @@ func Schema() []byte {
 			"delivery":     d.Matching(`^(file|header:.+)$`).About("How the workload gets the secret: file, or header:HOST"),
 			"max":          d.Either(anything, d.Number(1, math.MaxInt64)).About("How often each version may be released"),
 			"max_per_file": d.Either(anything, d.Number(1, math.MaxInt64)).About("How often a sealing key may open each sealed file"),
+			"allow":        d.List(d.Words(releaseWaivers...)).About("A broker's refusals of this policy to waive"),
 		}).About("Terms that a key broker applies to a secret under this policy"),
 		"tests": d.List(s.Define("test", test)).About(`Cases for "cloister policy test"`),
 	}

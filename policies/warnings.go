@@ -41,12 +41,9 @@ func (p *Policy) Warnings(now time.Time) []string {
 		weak = append(weak, "expires: the policy will refuse everything from "+p.expires.Format(time.DateOnly))
 	}
 	if p.terms == nil {
-		return append(weak, "manifest: any lets the job's owner run any code and send its data anywhere")
+		return append(weak, anyManifest)
 	}
-	for _, text := range p.terms.Weaknesses() {
-		weak = append(weak, "manifest."+text)
-	}
-	return weak
+	return append(weak, under("manifest.", p.terms.Weaknesses())...)
 }
 
 func (m *machine) weaknesses(platform attest.Platform, besideHardware bool) []string {

@@ -43,7 +43,7 @@ rm small/filler
 cloister run --simulate true`,
 
 		"under a broker": `
-cloister policy init --simulate >policy.yaml
+cloister policy init --simulate --waive any_code >policy.yaml
 export CLOISTER_HOME=$PWD/small
 cloister keys init
 cloister keys put kept --random 32 --policy policy.yaml

@@ -110,7 +110,7 @@ func excessiveFiles(t *testing.T) map[string]string {
 	return map[string]string{
 		"bomb.gz": zipped(strings.Repeat("\x00", 16<<20)), "onion.gz": onion, "layers.tar": image.String(),
 		"three": strings.Repeat("3", 3<<20), "variable.env": "A=" + strings.Repeat("a", 129<<10),
-		"any.yaml": anyGuest("manifest: any"), "aliases.yaml": aliases, "deep.yaml": "version: 1\nrules: " + strings.Repeat("[", 1000) + strings.Repeat("]", 1000),
+		"any.yaml": anyGuest("manifest: any\nrelease: {allow: any_code}"), "aliases.yaml": aliases, "deep.yaml": "version: 1\nrules: " + strings.Repeat("[", 1000) + strings.Repeat("]", 1000),
 		"rules.yaml": rules(101, "true"), "rule.yaml": rules(1, strings.Repeat("true && ", 600)+"true"),
 		"argument.yaml": "version: 1\ncommand: [echo, " + strings.Repeat("a", 129<<10) + "]",
 		"hosts.yaml":    job + "allow: " + list(257, func(i int) string { return fmt.Sprint("host", i, ".example") }),

@@ -93,7 +93,7 @@ func anyGuest(rest string) string {
 	return "version: 1\nplatforms: {sim-snp: {measurements: any, products: any}}\n" + rest + "\n"
 }
 
-// anyGuestOf is for a broker, which must be told the roots of the simulator.
+// anyGuestOf is for a broker, which must be told the roots of the simulator, and needs waivers.
 func anyGuestOf(roots []byte, manifest string) string {
-	return anyGuest(fmt.Sprintf("simulator_roots: %q\nmanifest: %s", roots, manifest))
+	return anyGuest(fmt.Sprintf("simulator_roots: %q\nrelease: {allow: [any_code, local_secrets]}\nmanifest: %s", roots, manifest))
 }

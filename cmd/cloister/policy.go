@@ -58,6 +58,8 @@ type policyCheckReport struct {
 	Valid    bool     `json:"valid"`
 	Faults   []string `json:"faults"`
 	Warnings []string `json:"warnings"`
+	// BrokerRefusal is empty if a broker would take the policy.
+	BrokerRefusal string `json:"broker_refusal,omitempty"`
 }
 
 func policyCheckCommand() *cobra.Command {
@@ -82,9 +84,14 @@ The exit status is 0 if the policy is valid, 1 if not, and 2 if it cannot be rea
 			for _, w := range warnings {
 				report += "warning: " + show.Line(w) + "\n"
 			}
+			checked := policyCheckReport{Version: 1, Valid: true, Faults: []string{}, Warnings: append([]string{}, warnings...)}
+			if e := policy.Exposure(false); e != nil {
+				checked.BrokerRefusal = e.Error()
+				report += brokerRefusal(e) + "\n"
+			}
 			report += fmt.Sprintf("%s is valid, with %s\n", show.Line(args[0]), countOf(len(warnings), "warning"))
 			if asJSON {
-				err = show.JSON(cmd.OutOrStdout(), policyCheckReport{Version: 1, Valid: true, Faults: []string{}, Warnings: append([]string{}, warnings...)})
+				err = show.JSON(cmd.OutOrStdout(), checked)
 			} else {
 				_, err = fmt.Fprint(cmd.OutOrStdout(), report)
 			}
@@ -97,6 +104,10 @@ The exit status is 0 if the policy is valid, 1 if not, and 2 if it cannot be rea
 	cmd.Flags().BoolVar(&strict, "strict", false, "exit 1 on a warning too")
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd
+}
+
+func brokerRefusal(e *policies.Exposure) string {
+	return "a broker would refuse it: " + show.Line(e.Error())
 }
 
 func countOf(n int, noun string) string {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -26,7 +27,7 @@ type policyInitFlags struct {
 	release            releaseFlags
 	template, evidence string
 	roots              string
-	data               []string
+	data, waivers      []string
 	restore            bool
 	// hasJob reports whether a flag describes a job.
 	hasJob func() bool
@@ -70,6 +71,7 @@ here is marked FILL-IN, and the policy accepts nothing until you replace it.`,
 	flags.StringVar(&f.roots, "simulator-roots", "", "trust another installation's simulator, or on tpm its TPMs, by the `FILE` that \"cloister serve roots\" printed")
 	flags.BoolVar(&f.restore, "restore", false, "let the job be a sandbox, which may be forked or start from a checkpoint")
 	flags.StringArrayVar(&f.data, "data", nil, "let the content of the input `NAME` vary; for a sealed one, among the files under its key")
+	flags.StringSliceVar(&f.waivers, "waive", nil, "have a broker take the policy in spite of `RISK`: any_code may read and show a secret, or local_secrets may be supplied")
 	return cmd
 }
 
@@ -78,7 +80,7 @@ func (f *policyInitFlags) run(cmd *cobra.Command, command []string) error {
 	if err != nil {
 		return err
 	}
-	draft := policies.Draft{Template: f.template, Restore: f.restore, Platform: job.Platform, Expires: time.Now().Add(draftLifetime)}
+	draft := policies.Draft{Template: f.template, Restore: f.restore, Waivers: f.waivers, Platform: job.Platform, Expires: time.Now().Add(draftLifetime)}
 	var seen *attest.Result
 	if cmd.Flags().Changed("evidence") {
 		if seen, err = f.trust(cmd, job.Platform); err != nil {
@@ -222,6 +224,9 @@ func reviewDraft(text []byte, seen *attest.Result) {
 	}
 	for _, w := range policy.Warnings(time.Now()) {
 		say("warning: " + show.Line(w))
+	}
+	if e := policy.Exposure(false); e != nil {
+		say(brokerRefusal(e) + ", as --waive " + strings.Join(e.Waivers, ",") + " does")
 	}
 	if seen != nil {
 		// Evidence alone never meets conditions on the manifest.

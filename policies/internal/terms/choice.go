@@ -209,14 +209,6 @@ func labels(m *manifest.Manifest) []setting {
 	return settings
 }
 
-// loadsCode recognises the common variables through which loaders and
-// interpreters take code. It only feeds a warning, so it need not be complete.
-func loadsCode(name string) bool {
-	return slices.Contains([]string{"PATH", "HOME", "ENV", "BASH_ENV", "CLASSPATH", "GCONV_PATH"}, name) ||
-		slices.ContainsFunc([]string{"LD_", "PYTHON", "NODE_", "PERL", "RUBY", "JAVA_", "LUA_", "R_"},
-			func(prefix string) bool { return strings.HasPrefix(name, prefix) })
-}
-
 // list shows words on one line, quoting those that need it.
 func list(words []string) string {
 	if len(words) == 0 {

@@ -251,18 +251,7 @@ func (c *input) judge(given manifest.Input, d disclosed) (problem string) {
 // readsDigest reports whether judging an input needs its digest.
 func (c *input) readsDigest() bool { return len(c.digests) > 0 || !c.folder && c.key == "" }
 
-// looksLikeCode reports whether an input's name suggests that something will
-// load it. It only feeds a warning, so it need not be complete.
-func looksLikeCode(name string) bool {
-	return strings.HasPrefix(path.Base(name), ".") || slices.Contains(strings.Fields(
-		".py .pyc .pyw .pyz .pth .ipynb .so .sh .bash .js .mjs .cjs .ts .rb .pl .pm .php .lua .r .jl .jar .class .wasm .whl .egg .pkl .pickle .sql .awk .go .c"),
-		strings.ToLower(path.Ext(name)))
-}
-
 func (in inputs) weaknesses() []string {
-	if in.anything {
-		return []string{"inputs: any lets the job's owner add code, such as sitecustomize.py"}
-	}
 	var weak []string
 	for i, c := range in.data {
 		if len(c.digests) > 0 {
@@ -272,10 +261,8 @@ func (in inputs) weaknesses() []string {
 			weak = append(weak, "inputs: any file under the key "+document.Quote(c.key)+" can stand in for "+document.Quote(c.name)+
 				", including another input; pin its digest or give it a key of its own")
 		}
-		if c.executable || looksLikeCode(c.name) {
-			weak = append(weak, "inputs: "+document.Quote(c.name)+" looks like code but is listed as data, so it may hold anything")
-		} else if c.folder {
-			weak = append(weak, "inputs: the folder "+document.Quote(c.name)+" may hold anything, including code and links to secrets")
+		if c.folder {
+			weak = append(weak, "inputs: the folder "+document.Quote(c.name)+" may hold anything, so the job must load no code from it")
 		}
 	}
 	return weak

@@ -77,6 +77,32 @@ func Read(v document.Value) *Terms {
 // PinsCommand reports whether t lists the commands that may run.
 func (t *Terms) PinsCommand() bool { return !t.command.anything }
 
+// Confines reports whether all that a workload learns stays with recipients whom t names.
+func (t *Terms) Confines() bool {
+	return !t.recipients.allows("", false) && len(t.egress) == 0 && len(t.packages) == 0
+}
+
+// OwnersSecrets lists the ways in which t lets a job's owner choose a secret's value.
+func (t *Terms) OwnersSecrets() (ways []string) {
+	if t.secrets.anything {
+		return []string{"secrets: any lets the job's owner supply any secret"}
+	}
+	for _, name := range t.secrets.names {
+		if t.secrets.choices[name].allows(localSecret, true) {
+			ways = append(ways, "secrets: the job's owner may choose the value of "+document.Quote(name))
+		}
+	}
+	return ways
+}
+
+// namesBroker reports whether t lists a broker's secret or a sealed input.
+func (t *Terms) namesBroker() bool {
+	return slices.ContainsFunc(t.inputs.data, func(c input) bool { return c.key != "" }) ||
+		slices.ContainsFunc(t.secrets.names, func(name string) bool {
+			return slices.ContainsFunc(t.secrets.choices[name].values, func(source string) bool { return source != localSecret })
+		})
+}
+
 // A Finding is the outcome of one condition.
 type Finding struct {
 	// Name is the condition's key.
@@ -133,23 +159,18 @@ func JudgeRules(rules []rule.Rule, variables rule.Variables) []Finding {
 // Weaknesses lists the ways in which t lets a job's owner choose the code or
 // carry data away.
 func (t *Terms) Weaknesses() []string {
-	var weak []string
+	weak := t.CodeChoices()
 	add := func(when bool, text string) {
 		if when {
 			weak = append(weak, text)
 		}
 	}
-	add(t.image.anything, "image: any lets the job's owner choose the code")
-	add(t.command.anything, "command: any lets the job's owner choose the code")
 	add(t.workdir.anything, "workdir: any lets the job's owner change which files the command finds")
 	add(t.skipEntrypoint.anything, "skip_entrypoint: any lets the job's owner bypass the image's entrypoint")
-	add(t.env.anything, "env: any lets the job's owner change the code, through PYTHONPATH or LD_PRELOAD for example")
-	for _, name := range t.env.names {
-		add(t.env.choices[name].anything && loadsCode(name), "env: a free value for "+document.Quote(name)+" lets the job's owner change the code")
-	}
 	weak = append(weak, t.inputs.weaknesses()...)
-	add(t.interactive, "interactive: true lets the job's owner send commands and data that the manifest does not show")
-	add(t.restore, "restore: true lets the job's owner bring files that the manifest does not show, in place of any input")
+	if t.namesBroker() {
+		weak = append(weak, t.OwnersSecrets()...)
+	}
 	add(t.recipients.anything, "recipients: any lets the job's owner choose who reads the output")
 	add(t.recipients.unset && len(t.recipients.values) > 0, "recipients: unset lets the job's owner leave the output unsealed")
 	add(slices.ContainsFunc(t.egress, func(e manifest.Egress) bool { return e.HostVisible }),

@@ -10,7 +10,7 @@ func (t *Terms) Varies() bool {
 	return slices.ContainsFunc([]choice{t.image, t.skipEntrypoint, t.workdir}, choice.varies) ||
 		t.command.anything || len(t.command.lines) > 1 ||
 		t.env.varies() || t.inputs.varies() || t.limits.vary() ||
-		t.secrets.varies() || len(t.ownersSecrets()) > 0 ||
+		t.secrets.varies() || len(t.OwnersSecrets()) > 0 ||
 		t.interactive || t.writable.anything || len(t.packages.unlocked()) > 0
 }
 
@@ -32,13 +32,6 @@ func (l limits) vary() bool {
 	return slices.ContainsFunc(dimensions, func(dim dimension) bool {
 		s, bounded := l[dim.key]
 		return !bounded || s.least != s.most
-	})
-}
-
-// ownersSecrets lists the secrets whose value the job's owner may choose.
-func (t *Terms) ownersSecrets() []string {
-	return slices.DeleteFunc(slices.Clone(t.secrets.names), func(name string) bool {
-		return !t.secrets.choices[name].allows(localSecret, true)
 	})
 }
 

@@ -1,0 +1,86 @@
+package policies
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// The words of "allow" under "release".
+const (
+	allowAnyCode      = "any_code"
+	allowLocalSecrets = "local_secrets"
+)
+
+var releaseWaivers = []string{allowAnyCode, allowLocalSecrets}
+
+// An Exposure is the reason why a broker refuses a policy.
+type Exposure struct {
+	// Waivers are the words that the policy lacks under "release".
+	Waivers []string
+	// Causes quote the policy, so leave them out for someone who may not read it.
+	Causes []string
+}
+
+func (e *Exposure) Error() string {
+	var risks []string
+	if slices.Contains(e.Waivers, allowAnyCode) {
+		risks = append(risks, "any code may read a secret and show it")
+	}
+	if slices.Contains(e.Waivers, allowLocalSecrets) {
+		risks = append(risks, "the job's owner may supply a secret")
+	}
+	causes := ""
+	if len(e.Causes) > 0 {
+		causes = " (" + strings.Join(e.Causes, "; ") + ")"
+	}
+	return fmt.Sprintf(`under this policy %s%s. Narrow the policy, or waive that by adding "allow: [%s]" under "release:"`,
+		strings.Join(risks, ", and "), causes, strings.Join(e.Waivers, ", "))
+}
+
+// Exposure returns nil if a broker may keep a secret under p. sealing says that the
+// secret is a sealing key, whose files the workload reads whatever "delivery" says.
+func (p *Policy) Exposure(sealing bool) *Exposure {
+	e := new(Exposure)
+	need := func(waiver string, causes ...string) {
+		if len(causes) > 0 && !slices.Contains(p.release.allowed, waiver) {
+			e.Waivers, e.Causes = append(e.Waivers, waiver), append(e.Causes, causes...)
+		}
+	}
+	need(allowAnyCode, p.waysToRead(sealing)...)
+	if p.terms != nil {
+		need(allowLocalSecrets, under("manifest.", p.terms.OwnersSecrets())...)
+	}
+	if len(e.Waivers) == 0 {
+		return nil
+	}
+	return e
+}
+
+// waysToRead lists how code of the job's owner can get at a secret and pass it on.
+func (p *Policy) waysToRead(sealing bool) []string {
+	// Another guest is bound by no other condition.
+	for _, platform := range p.Platforms() {
+		if p.machines[platform].anyMeasurement {
+			return []string{"platforms." + string(platform) + `: "measurements: any" accepts any software as the guest`}
+		}
+	}
+	switch {
+	case !sealing && strings.HasPrefix(p.release.delivery, "header:"):
+		return nil
+	case p.terms == nil:
+		return []string{anyManifest}
+	case p.terms.Confines():
+		return nil
+	}
+	return under("manifest.", p.terms.CodeChoices())
+}
+
+const anyManifest = "manifest: any lets the job's owner run any code and send its data anywhere"
+
+func under(prefix string, texts []string) (all []string) {
+	for _, text := range texts {
+		all = append(all, prefix+text)
+	}
+	return all
+}

@@ -1,0 +1,190 @@
+package terms
+
+import (
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/cloister/cloister/policies/document"
+)
+
+// CodeChoices lists the ways in which t lets a job's owner choose the code that runs.
+// It goes by names and by the command's words. What pinned code or an image's entrypoint
+// does with its data is for whoever approves that code to see.
+func (t *Terms) CodeChoices() []string {
+	var ways []string
+	add := func(when bool, text string) {
+		if when {
+			ways = append(ways, text)
+		}
+	}
+	add(t.image.anything, "image: any lets the job's owner choose the code")
+	add(t.command.anything, "command: any lets the job's owner choose the code")
+	add(t.env.anything, "env: any lets the job's owner change the code, through PYTHONPATH or LD_PRELOAD for example")
+	for _, name := range t.env.names {
+		add(t.env.choices[name].anything && t.command.loads(name), "env: a free value for "+document.Quote(name)+" lets the job's owner change the code")
+	}
+	add(t.inputs.anything, "inputs: any lets the job's owner add code, such as sitecustomize.py")
+	for _, c := range t.inputs.data {
+		if len(c.digests) == 0 {
+			how := t.asCode(c)
+			add(how != "", "inputs: "+document.Quote(c.name)+" "+how+" but is listed as data, so it may hold anything")
+		}
+	}
+	add(t.interactive, "interactive: true lets the job's owner send commands and data that the manifest does not show")
+	add(t.restore, "restore: true lets the job's owner bring files that the manifest does not show, in place of any input")
+	return ways
+}
+
+// asCode says how a data input could come to be run, or returns "".
+func (t *Terms) asCode(c input) string {
+	workdirs := append(slices.Clone(t.workdir.values), "/sandbox")
+	// names reports whether a path, from any of the working folders, is c or lies in it.
+	names := func(word string) bool {
+		return t.workdir.anything && path.Base(word) == path.Base(c.name) || slices.ContainsFunc(workdirs, func(dir string) bool {
+			if path.IsAbs(word) {
+				dir = "/"
+			}
+			name, inside := strings.CutPrefix(path.Join(dir, word), "/sandbox/")
+			return inside && c.holds(name)
+		})
+	}
+	searched := func(variable string) bool {
+		return loadsCode(variable) && slices.ContainsFunc(t.env.choices[variable].values, func(value string) bool {
+			return slices.ContainsFunc(pathsIn(value), names)
+		})
+	}
+	switch {
+	case c.executable || codeName.MatchString(c.name) || c.folder && codeFolder.MatchString(c.name):
+		return "looks like code"
+	case slices.ContainsFunc(t.env.names, searched):
+		return "is where a variable has code loaded from"
+	case c.folder && (t.workdir.anything || slices.ContainsFunc(t.workdir.values, names)):
+		return "can be the working folder, from which code is loaded,"
+	case t.command.runs(names):
+		return "is run by the command"
+	}
+	return ""
+}
+
+// holds reports whether a path within /sandbox is c, or lies in it. A path with "*" in it
+// is a shell's pattern.
+func (c input) holds(name string) bool {
+	for ; name != "."; name = path.Dir(name) {
+		if globbed, _ := path.Match(name, c.name); globbed || name == c.name || c.pattern != nil && c.pattern.MatchString(name) {
+			return true
+		}
+	}
+	return false
+}
+
+func anyOf(words string) string { return "(" + strings.Join(strings.Fields(words), "|") + ")" }
+
+var (
+	// codeName matches files that tools load by their name: programs, settings and lists of packages.
+	codeName = regexp.MustCompile(`(?i)(^|/)(\.[^/]*|` + anyOf(`(gnu)?makefile rakefile gemfile pipfile snakefile justfile requirements[^/]*\.txt
+		package(-lock)?\.json pyproject\.toml setup\.cfg pytest\.ini tox\.ini pyvenv\.cfg`) + `)$|\.` + anyOf(`py pyc pyw pyz pth ipynb so sh bash zsh
+		js mjs cjs ts node rb pl pm php lua tcl r rmd jl jar class java wasm whl egg pkl pickle joblib sql awk sed mk go c cc cpp rs`) + `$`)
+	// codeFolder matches folders that hold code, and those that would stand in for one of Python's common modules.
+	codeFolder = regexp.MustCompile(`(^|/)` + anyOf(`node_modules site-packages __pycache__ sitecustomize usercustomize venv vendor bin lib libs src scripts
+		plugins argparse base64 collections csv datetime email hashlib html http json logging pathlib random re secrets sqlite3 statistics string
+		xml numpy pandas yaml`) + `$`)
+
+	// loader matches the variables through which loaders, interpreters and common tools take code.
+	loader = regexp.MustCompile(`(?i)^` + anyOf(`LD_ PYTHON NODE_ PERL RUBY GEM_ BUNDLE_ JAVA_ JDK_ LUA_ R_ JULIA_ PHP DOTNET_ CORECLR_ BASH GIT_ PIP_ NPM_ UV_ XDG_ OPENSSL_`) +
+		`|^` + anyOf(`PATH HOME ENV SHELL SHELLOPTS IFS PS4 PROMPT_COMMAND ZDOTDIR EDITOR VISUAL PAGER BROWSER CC CXX MAKEFILES (MAKE|GO|C|CXX|LD|RUST)FLAGS`) +
+		`$|[^_]PATH$|_` + anyOf(`(LIBRARY|PLUGIN|MODULE|LOAD|DRIVER)_PATH GCONV_PATH OPTS OPTIONS PRELOAD PLUGINS MODULE COMMAND CMD`) + `$|^GCONV_PATH$`)
+	// harmless matches those among them that are common and only flip a switch.
+	harmless = regexp.MustCompile(`^` + anyOf(`NODE_ENV PYTHONUNBUFFERED PYTHONDONTWRITEBYTECODE PYTHONHASHSEED PYTHONUTF8 GIT_(COMMIT|SHA|BRANCH|TOKEN) NPM_TOKEN`) + `$`)
+
+	shell       = regexp.MustCompile(`^` + anyOf(`sh bash dash ash ksh zsh`) + `$`)
+	interpreter = regexp.MustCompile(`^` + anyOf(`sh bash dash ash ksh zsh source python[0-9.]* pypy[0-9.]* ipython node(js)? deno bun perl[0-9.]* ruby php[0-9.]*
+		lua[0-9.]* luajit tclsh Rscript julia java pwsh pytest`) + `$`)
+	// A filter takes its program from the file after -f.
+	filter = regexp.MustCompile(`^` + anyOf(`[gmn]?awk sed jq make psql R`) + `$`)
+	// evaluates matches a script that runs text which it has read.
+	evaluates = regexp.MustCompile(`(^|[^.\w-])(eval[ (]|exec\()|\brun_path\(|\|\s*(\S*/)?(sh|bash|dash|python[0-9.]*|node|perl|ruby)( -s?)?\s*($|[;&|)])|-[ce] ["']?(\$\(|` + "`)")
+)
+
+func loadsCode(variable string) bool {
+	return loader.MatchString(variable) && !harmless.MatchString(variable)
+}
+
+// loads reports whether the value of a variable can choose the code under one of c's lines.
+func (c commands) loads(variable string) bool {
+	return loadsCode(variable) || c.runs(func(word string) bool { return word == "$"+variable || word == "${"+variable+"}" })
+}
+
+// runs reports whether one of c's lines takes as its program a word that free matches.
+func (c commands) runs(free func(word string) bool) bool {
+	return slices.ContainsFunc(c.lines, func(words []string) bool { return runs(words, free) })
+}
+
+func runs(words []string, free func(string) bool) bool {
+	for i, word := range words {
+		program, rest := path.Base(word), words[i+1:]
+		variable, value, assigns := strings.Cut(word, "=")
+		switch {
+		case i == 0 && strings.ContainsAny(word, "/$") && !assigns && free(word),
+			assigns && loadsCode(variable) && slices.ContainsFunc(pathsIn(value), free),
+			(interpreter.MatchString(program) || i == 0 && word == ".") && interprets(program, rest, free):
+			return true
+		case filter.MatchString(program):
+			for n, option := range rest {
+				if file, joined := strings.CutPrefix(option, "--file="); joined && free(file) ||
+					slices.Contains([]string{"-f", "--file", "--from-file", "-C"}, option) && n+1 < len(rest) && free(rest[n+1]) {
+					return true
+				}
+			}
+		}
+	}
+	return false
+}
+
+// interprets reports whether an interpreter with these arguments runs something free.
+// Whatever follows the script or the module is that code's own argument.
+func interprets(program string, arguments []string, free func(string) bool) bool {
+	for i, word := range arguments {
+		_, value, _ := strings.Cut(word, "=")
+		isOption := strings.HasPrefix(word, "-")
+		switch {
+		case isOption && !strings.HasPrefix(word, "--") && i+1 < len(arguments) &&
+			(strings.HasSuffix(word, "c") && program != "java" || strings.HasSuffix(word, "e") && !shell.MatchString(program)):
+			return scriptRuns(arguments[i+1], shell.MatchString(program), free)
+		case word == "-m" && i+1 < len(arguments):
+			return free(strings.ReplaceAll(arguments[i+1], ".", "/"))
+		case slices.ContainsFunc(pathsIn(word), free) && !isOption, value != "" && free(value):
+			return true
+		case !isOption && (i == 0 || codeName.MatchString(word)):
+			return false
+		}
+	}
+	return false
+}
+
+// scriptRuns is runs for a script that is given inline.
+func scriptRuns(script string, isShell bool, free func(string) bool) bool {
+	if free(script) || evaluates.MatchString(script) && slices.ContainsFunc(pathsIn(script), free) {
+		return true
+	}
+	entered := false
+	for line := range strings.FieldsFuncSeq(script, among(";&|()`\n")) {
+		words := strings.FieldsFunc(line, among(" \t<\"'"))
+		if !isShell || len(words) == 0 {
+			continue
+		}
+		if runs(words, free) || entered && interpreter.MatchString(path.Base(words[0])) {
+			return true
+		}
+		entered = entered || words[0] == "cd" && slices.ContainsFunc(words[1:], free)
+	}
+	return false
+}
+
+// pathsIn splits a list of paths, a list of options or a script into what may be paths.
+func pathsIn(text string) []string { return strings.FieldsFunc(text, among(" \t\n:;,=()<>|&`\"'")) }
+
+func among(characters string) func(rune) bool {
+	return func(r rune) bool { return strings.ContainsRune(characters, r) }
+}

@@ -23,6 +23,7 @@ const failureStatus = "failure-status"
 
 func main() {
 	cmd, err := rootCommand().ExecuteContextC(context.Background())
+	workload.Flush()
 	progress.Clear()
 	os.Exit(finish(cmd, err))
 }

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -9,7 +8,13 @@ import (
 	"strconv"
 	"strings"
 	"unicode"
+
+	"github.com/cloister/cloister/cmd/cloister/internal/console"
+	"github.com/cloister/cloister/cmd/cloister/internal/show"
 )
+
+// workload is where a guest's output goes, unless the user gave it a terminal.
+var workload = console.NewStreams()
 
 // say writes one of Cloister's own messages. They go to stderr, because stdout
 // belongs to the workload or to a command's result.
@@ -52,9 +57,4 @@ func printable(s string) string {
 }
 
 // writeJSON writes the indented form that every --json flag gives.
-func writeJSON[T any](w io.Writer, value T) error {
-	enc := json.NewEncoder(w)
-	enc.SetEscapeHTML(false)
-	enc.SetIndent("", "  ")
-	return enc.Encode(value)
-}
+func writeJSON[T any](w io.Writer, value T) error { return show.JSON(w, value) }

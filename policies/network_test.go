@@ -29,7 +29,7 @@ func TestNetworkConditions(t *testing.T) {
 		change      func(*mf)
 		key, reason string
 	}{
-		{allow(narrow, "*.example.com", "a.test:80"), "", ""},
+		{allow(narrow, "*.example.com", "http://a.test"), "", ""},
 		{allow("api.example.com/v1"), "egress", "more methods or paths"},
 		{allow("GET,PUT api.example.com/v1"), "egress", "more methods or paths"},
 		{allow("GET api.example.com/v10"), "egress", "more methods or paths"},

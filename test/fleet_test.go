@@ -172,7 +172,7 @@ func (o *owner) Release(ctx context.Context, request keys.Request) (*wire.Releas
 }
 
 func countedJob(t *testing.T, then string) (launcher.Job, *transcript) {
-	rule, err := manifest.ParseEgress("count.test:7")
+	rule, err := manifest.ParseEgress("tcp://count.test:7")
 	check(t, err)
 	out := new(transcript)
 	return launcher.Job{Platform: attest.SimSNP, Command: counted(then), Network: launcher.Network{Allow: []manifest.Egress{rule}}, Stdout: out, Stderr: out}, out
@@ -344,7 +344,7 @@ func (v dyingVM) Destroy() { v.kill(); v.Movable.Destroy() }
 func (f *fleet) commandLine(t *testing.T) {
 	do := func(args ...string) string { t.Helper(); return succeed(t, f.command(t, args...)) }
 	job := func(verb, then string) []string {
-		return slices.Concat(strings.Fields(verb), []string{"--simulate", "--allow", "count.test:7", "--"}, counted(then))
+		return slices.Concat(strings.Fields(verb), []string{"--simulate", "--allow", "tcp://count.test:7", "--"}, counted(then))
 	}
 	// Three VMs fill the three runners.
 	sandbox := do("sandbox", "create", "--simulate")

@@ -19,7 +19,7 @@ func BenchmarkDownload(b *testing.B) {
 	for b.Loop() {
 		cmd := runCommand(b, slices.Concat(
 			u.flags(map[string]string{"open.test:443 cdn.test:443": u.https, "plain.test:80 plain.test:8080": u.plain}),
-			allowFlags("open.test", "tcp://cdn.test:443", "plain.test:80", "plain.test:8080"),
+			allowFlags("open.test", "tcp://cdn.test:443", "http://plain.test", "tcp://plain.test:8080"),
 			[]string{"-i", "--in", u.root + ":root.pem", "--in", "testdata/network/download.py", "python3", "download.py", strconv.Itoa(size), strconv.Itoa(rounds)})...)
 		cmd.Stdin = endless{}
 		out, err := cmd.Output()

@@ -42,7 +42,7 @@ func TestIntegrationNetworkClients(t *testing.T) {
 	})
 	stdout, stderr, _ := runOnline(t, slices.Concat(
 		u.flags(map[string]string{"open.test:443 api.test:443": u.https, "plain.test:80": u.plain, "db.test:5432": startPostgres(t)}),
-		allowFlags("open.test", "api.test", "plain.test:80", "db.test:5432"),
+		allowFlags("open.test", "api.test", "http://plain.test", "tcp://db.test:5432"),
 		[]string{"--secret", "GIT_TOKEN=@" + savedFile(t, []byte("test:"+password)), "--credential", "GIT_TOKEN=api.test,scheme=Basic",
 			"--image", debianImage(t, "ca-certificates", "curl", "git", "nodejs", "postgresql-client-17"),
 			"--in", "testdata/network/clients.sh", "sh", "clients.sh"})...)

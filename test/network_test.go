@@ -20,8 +20,8 @@ func TestNetworkDoesRealWork(t *testing.T) {
 			"api.test:443 docs.test:443 open.test:443 cdn.test:443 *.wild.test:8443": u.https, "plain.test:80": u.plain,
 			"db.test:5432 db.test:6379 192.0.2.7:5432 [2001:db8::7]:5432": u.raw,
 		}),
-		allowFlags("api.test", "GET docs.test/public", "open.test", "https://*.wild.test:8443", "tcp://cdn.test:443", "plain.test:80",
-			"db.test:5432", "db.test:6379", "192.0.2.0/24:5432", "[2001:db8::/64]:5432"),
+		allowFlags("api.test", "GET docs.test/public", "open.test", "https://*.wild.test:8443", "tcp://cdn.test:443", "http://plain.test",
+			"tcp://db.test:5432", "tcp://db.test:6379", "tcp://192.0.2.0/24:5432", "tcp://[2001:db8::/64]:5432"),
 		[]string{"--secret", "API_TOKEN=@" + savedFile(t, []byte(token+"\r\n")), "--credential", "API_TOKEN=api.test",
 			"--in", u.root + ":root.pem", "--in", "testdata/network/honest.py", "python3", "honest.py"})...)
 	const denied = "denied: GET docs.test:443/private: no rule allows that method and path"
@@ -70,7 +70,8 @@ func TestNetworkDenialsWithoutRules(t *testing.T) {
 	const want = `cloister: denied: look up open.test: no rule allows that name
   to allow it: --allow open.test
 cloister: denied: connect to 192.0.2.7:5432: no rule allows that host and port
-  to allow it: --allow 192.0.2.7:5432
+  to allow it: --allow tcp://192.0.2.7:5432
+  the host could then read and answer that traffic
 `
 	if !strings.Contains(stderr, want) {
 		t.Errorf("got\n%s\nwant\n%s", stderr, want)
@@ -86,10 +87,10 @@ var networkAttacks = map[string]string{
 	"smtp":                            "look up evil.test",
 	"ftp":                             "look up evil.test",
 	"ssh_banner":                      "look up evil.test",
-	"other_port":                      "connect to db.test:9000: no rule allows that host and port; --allow db.test:9000",
+	"other_port":                      "connect to db.test:9000: no rule allows that host and port; --allow tcp://db.test:9000",
 	"bare_address":                    "connect to 192.0.2.7:9000",
 	"bare_address_on_an_allowed_port": "connect to 192.0.2.7:443",
-	"bare_ipv6_address":               "; --allow '[2001:db8::7]:9000'",
+	"bare_ipv6_address":               "; --allow 'tcp://[2001:db8::7]:9000'",
 	"not_tls_on_an_https_rule":        "the rule is for HTTPS; --allow tcp://other.wild.test:443",
 	"udp":                             "send UDP to db.test:5432: only TCP",
 
@@ -186,10 +187,10 @@ func hostileNetworkJob(t *testing.T, u *upstreams, lifted bool) []string {
 			"stranger.test:443": u.stranger, "expired.test:443": u.expired,
 			"plain.test:80 api.test:80 evil.test:80": u.plain, raw + " db.test:5432 other.wild.test:443": u.raw,
 		}),
-		allowFlags("api.test", "api.test:80", "GET docs.test/public", "open.test", "*.wild.test", "tcp://cdn.test:443", "plain.test:80", "db.test:5432", "stranger.test"),
+		allowFlags("api.test", "http://api.test", "GET docs.test/public", "open.test", "*.wild.test", "tcp://cdn.test:443", "http://plain.test", "tcp://db.test:5432", "stranger.test"),
 		[]string{"--secret", "API_TOKEN=@" + savedFile(t, []byte("sk-"+rand.Text())), "-e", "OWN_PORT=" + ownPort})
 	if lifted {
-		args = slices.Concat(args, allowFlags(strings.Fields(raw+` evil.test evil.test:80 *.evil.test docs.test 192.0.2.7:443
+		args = slices.Concat(args, allowFlags(strings.Fields("tcp://"+strings.ReplaceAll(raw, " ", " tcp://")+` evil.test http://evil.test *.evil.test docs.test tcp://192.0.2.7:443
 			*.open.test *.x.wild.test *.w0.wild.test *.w1.wild.test tcp://other.wild.test:443 tcp://misnamed.test:443 tcp://expired.test:443`)...),
 			[]string{"-e", "LIFTED=1", "--trust-root", u.strangerRoot})
 	} else {

@@ -104,7 +104,7 @@ func (e Egress) Validate() error {
 	case isRange && (prefix.Addr().Is4In6() || e.Host != spell(prefix)):
 		return fmt.Errorf("must have its address spelled %s", spell(prefix))
 	case isRange && (!e.HostVisible || e.Path != ""):
-		return errors.New("names an address, which is only for raw TCP")
+		return errors.New("names an address, which is only for raw TCP, spelled tcp://")
 	case !isRange && !isName(parent):
 		return errors.New(`needs a host name in ASCII, "*." and a name, an address or a CIDR range`)
 	case isWildcard && !strings.Contains(parent, "."):

@@ -23,15 +23,15 @@ func TestParseEgress(t *testing.T) {
 		" API.Example.com. ":            {Host: "api.example.com", Port: 443},
 		"https://example.com/":          {Host: "example.com", Port: 443},
 		"https://*.example.com:8443":    {Host: "*.example.com", Port: 8443},
-		"example.com:80":                {Host: "example.com", Port: 80, HostVisible: true, Path: "/"},
+		"http://example.com":            {Host: "example.com", Port: 80, HostVisible: true, Path: "/"},
 		"http://example.com:8080":       {Host: "example.com", Port: 8080, HostVisible: true, Path: "/"},
-		"db.example.com:5432":           {Host: "db.example.com", Port: 5432, HostVisible: true},
+		"tcp://db.example.com:5432":     {Host: "db.example.com", Port: 5432, HostVisible: true},
 		"tcp://example.com:443":         {Host: "example.com", Port: 443, HostVisible: true},
 		"post, GET example.com/v1/Chat": {Host: "example.com", Port: 443, Methods: []string{"GET", "POST"}, Path: "/v1/Chat"},
-		"10.0.0.0/8:443":                {Host: "10.0.0.0/8", Port: 443, HostVisible: true},
-		"10.0.0.1/32:22":                {Host: "10.0.0.1", Port: 22, HostVisible: true},
-		"[2001:DB8:0::/32]:22":          {Host: "2001:db8::/32", Port: 22, HostVisible: true},
-		"[::ffff:10.0.0.1]:22":          {Host: "10.0.0.1", Port: 22, HostVisible: true},
+		"tcp://10.0.0.0/8:443":          {Host: "10.0.0.0/8", Port: 443, HostVisible: true},
+		"tcp://10.0.0.1/32:22":          {Host: "10.0.0.1", Port: 22, HostVisible: true},
+		"tcp://[2001:DB8:0::/32]:22":    {Host: "2001:db8::/32", Port: 22, HostVisible: true},
+		"tcp://[::ffff:10.0.0.1]:22":    {Host: "10.0.0.1", Port: 22, HostVisible: true},
 	} {
 		if got := mustRules(t, text)[0]; !reflect.DeepEqual(got, want) {
 			t.Errorf("%q is read as %#v", text, got)
@@ -42,7 +42,7 @@ func TestParseEgress(t *testing.T) {
 		"\u212ams.example": "ASCII", "2130706433:80": "host name", "0x7f.1:80": "host name", "0177.0.0.1:80": "host name",
 		"10.0.0.1": "needs a port", "10.0.0.1/8:22": "spelled 10.0.0.0/8", "2001:db8::1": "brackets", "[fe80::1%eth0]:22": "spelled",
 		"example.com:0": "port", "example.com:65536": "port", "ftp://example.com": "scheme", "https://10.0.0.1:443": "only for raw TCP",
-		"GET db.example.com:5432": "needs https://", "example.com/v1/*": "plain path", "example.com/a/../b": "plain path",
+		"GET tcp://db.example.com:5432": "needs https://", "example.com/v1/*": "plain path", "example.com/a/../b": "plain path",
 		"a.example.com b.example.com": "methods", "a.example.com,b.example.com": "host name",
 	} {
 		if _, err := ParseEgress(text); err == nil || !strings.Contains(err.Error(), want) {
@@ -51,10 +51,32 @@ func TestParseEgress(t *testing.T) {
 	}
 }
 
+func TestAHostVisibleRuleIsSpelledOut(t *testing.T) {
+	for text, choices := range map[string][]string{
+		"db.test:5432":       {"https://db.test:5432", "http://db.test:5432", "tcp://db.test:5432"},
+		"a.test:80":          {"https://a.test:80", "http://a.test", "tcp://a.test:80"},
+		"*.a.test:8443":      {"https://*.a.test:8443", "http://*.a.test:8443", "tcp://*.a.test:8443"},
+		"GET a.test:8080/v1": {"GET https://a.test:8080/v1", "GET http://a.test:8080/v1"},
+		"192.0.2.7:443":      {"tcp://192.0.2.7:443"},
+		"0.0.0.0/0:80":       {"tcp://0.0.0.0/0:80"},
+		"[2001:db8::/32]:22": {"tcp://[2001:db8::/32]:22"},
+	} {
+		e, err := ParseEgress(text)
+		if err == nil || strings.Count(err.Error(), "://") != len(choices) {
+			t.Fatalf("%q is read as %+v, %v", text, e, err)
+		}
+		for i, rule := range mustRules(t, choices...) {
+			if !strings.Contains(err.Error(), `"`+choices[i]+`"`) || rule.HostVisible == strings.Contains(choices[i], "https://") {
+				t.Errorf("%q gives %v, and %q is read as %#v", text, err, choices[i], rule)
+			}
+		}
+	}
+}
+
 func TestMatch(t *testing.T) {
-	rules := mustRules(t, "*.example.com", "GET docs.example.com", "10.0.0.0/8:443", "[::/0]:443")
+	rules := mustRules(t, "*.example.com", "GET docs.example.com", "tcp://10.0.0.0/8:443", "tcp://[::/0]:443")
 	for host, want := range map[string]string{
-		"a.example.com": "*.example.com", "docs.example.com": "GET docs.example.com", "10.1.2.3": "10.0.0.0/8:443", "2001:db8::1": "[::/0]:443",
+		"a.example.com": "*.example.com", "docs.example.com": "GET docs.example.com", "10.1.2.3": "tcp://10.0.0.0/8:443", "2001:db8::1": "tcp://[::/0]:443",
 		"example.com": "", "a.b.example.com": "", "aexample.com": "", ".example.com": "", "*.example.com": "", "A.example.com": "",
 		"a\r\n.example.com": "", "11.0.0.1": "", "010.1.2.3": "", "::ffff:11.0.0.1": "", "2001:DB8::1": "", "fe80::1%lo": "", "10.0.0.0/8": "",
 	} {

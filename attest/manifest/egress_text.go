@@ -3,6 +3,7 @@ package manifest
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"net/netip"
 	"slices"
 	"strconv"
@@ -13,9 +14,8 @@ import (
 //
 //	[METHOD,... ][https://|http://|tcp://]HOST[:PORT][/PATH]
 //
-// https is verified by the agent, and the others are host-visible. Without a
-// scheme, a name gets https on port 443, which is the default, and http on port
-// 80. All else gets tcp.
+// https is verified by the agent, and the others are host-visible. Only a name
+// on port 443, which is the default, may go without a scheme, and gets https.
 func ParseEgress(text string) (Egress, error) {
 	var e Egress
 	words := strings.Fields(text)
@@ -38,7 +38,7 @@ func ParseEgress(text string) (Egress, error) {
 	}
 	_, isRange := e.Range()
 	if port == "" && (isRange || scheme == "tcp") {
-		return e, errors.New("needs a port, as in 10.0.0.0/8:5432 or [2001:db8::1]:22")
+		return e, errors.New("needs a port, as in tcp://10.0.0.0/8:5432 or tcp://[2001:db8::1]:22")
 	}
 	if scheme == "http" {
 		port = cmp.Or(port, "80")
@@ -48,7 +48,14 @@ func ParseEgress(text string) (Egress, error) {
 		return e, errors.New("needs a port from 1 to 65535")
 	}
 	e.Port = uint16(n)
-	switch scheme = cmp.Or(scheme, e.defaultScheme()); {
+	if scheme == "" && (isRange || e.Port != 443) {
+		return e, e.missingScheme()
+	}
+	return e.withScheme(cmp.Or(scheme, "https"))
+}
+
+func (e Egress) withScheme(scheme string) (Egress, error) {
+	switch {
 	case scheme == "https":
 		if e.Path == "/" {
 			e.Path = ""
@@ -78,7 +85,7 @@ func (e *Egress) readDestination(text string) (port string, err error) {
 			host, e.Path = before, "/"+after
 		}
 		if strings.Count(host, ":") > 1 {
-			return "", errors.New("needs brackets around an IPv6 address, and a port, as in [2001:db8::/32]:22")
+			return "", errors.New("needs brackets around an IPv6 address, and a port, as in tcp://[2001:db8::/32]:22")
 		}
 		host, port, _ = strings.Cut(host, ":")
 	}
@@ -89,30 +96,40 @@ func (e *Egress) readDestination(text string) (port string, err error) {
 	return port, nil
 }
 
-func (e Egress) defaultScheme() string {
-	switch _, isRange := e.Range(); {
-	case !isRange && e.Port == 443:
-		return "https"
-	case !isRange && e.Port == 80:
-		return "http"
+// missingScheme names the rules that e may have been meant as. To guess https would
+// leave a database's client waiting, and to guess another would show traffic to the host.
+func (e Egress) missingScheme() error {
+	var choices []string
+	var problem error
+	for _, c := range []struct{ scheme, meaning string }{
+		{"https", "HTTPS, which the agent verifies"},
+		{"http", "plain HTTP, which the host can read and answer"},
+		{"tcp", "any protocol, which the host can read and answer"},
+	} {
+		if rule, err := e.withScheme(c.scheme); err == nil {
+			choices = append(choices, fmt.Sprintf("%q for %s", rule, c.meaning))
+		} else if problem == nil || e.Path == "" && e.Methods == nil {
+			problem = err
+		}
 	}
-	return "tcp"
+	if len(choices) == 0 {
+		return problem
+	}
+	return errors.New("needs a scheme: write " + strings.Join(choices, ", or "))
 }
 
 // String returns the shortest text that ParseEgress reads as e.
 func (e Egress) String() string {
-	scheme := "https"
-	if !e.IsHTTP() {
-		scheme = "tcp"
-	} else if e.HostVisible {
-		scheme = "http"
-	}
-	text := e.Destination()
-	if scheme == "https" && e.Port == 443 {
+	var text string
+	switch {
+	case !e.IsHTTP():
+		text = "tcp://" + e.Destination()
+	case e.HostVisible:
+		text = "http://" + strings.TrimSuffix(e.Destination(), ":80")
+	case e.Port == 443:
 		text = e.Host
-	}
-	if scheme != e.defaultScheme() {
-		text = scheme + "://" + text
+	default:
+		text = "https://" + e.Destination()
 	}
 	if e.Path != "/" {
 		text += e.Path

@@ -64,7 +64,7 @@ func FuzzParse(f *testing.F) {
 // A rule reads back as it is shown, is safe to paste into a shell, and permits
 // nothing beside its own path.
 func FuzzEgressText(f *testing.F) {
-	for _, seed := range []string{"a.example", "GET http://*.b.example:81/x", "[::1]:2", "tcp://a.example:80", "10.0.0.0/8:443", "http://a.example:443", "put,get a.example/v1/"} {
+	for _, seed := range []string{"a.example", "GET http://*.b.example:81/x", "tcp://[::1]:2", "tcp://a.example:80", "tcp://10.0.0.0/8:443", "http://a.example:443", "put,get a.example/v1/"} {
 		f.Add(seed, "/x/y/%2e/z")
 	}
 	f.Fuzz(func(t *testing.T, text, asked string) {

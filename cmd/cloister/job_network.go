@@ -32,7 +32,7 @@ type networkFlags struct {
 }
 
 func (f *networkFlags) add(flags *pflag.FlagSet) {
-	flags.StringArrayVar(&f.allow, "allow", nil, "let the workload reach `HOST[:PORT]`, such as api.example.com, '*.example.com', 10.0.0.0/8:5432 or 'GET https://example.com/v1'")
+	flags.StringArrayVar(&f.allow, "allow", nil, "let the workload reach `[SCHEME://]HOST[:PORT]`, such as api.example.com, '*.example.com' or 'GET https://example.com:8443/v1'; the host can read and answer tcp://10.0.0.0/8:5432 and http://example.com")
 	flags.Var(&f.maxUpload, "max-upload", "let all connections together send at most `SIZE`")
 	flags.Var(&f.maxDownload, "max-download", "let all connections together receive at most `SIZE`")
 	f.addUpstream(flags)
@@ -138,6 +138,9 @@ func (f *gatewayFlags) gateway() (host.Gateway, error) {
 	for _, text := range f.maps {
 		from, to, _ := strings.Cut(text, "=")
 		rule, err := manifest.ParseEgress(from)
+		if err != nil {
+			rule, err = manifest.ParseEgress("tcp://" + from) // only its destination counts
+		}
 		address, port, _ := net.SplitHostPort(to)
 		if n, _ := strconv.ParseUint(port, 10, 32); err != nil || strings.ContainsAny(from, "/ ") || address == "" || n == 0 || n > 65535 {
 			return g, fmt.Errorf("--allow-map %q: want NAME:PORT=ADDRESS:PORT, as in api.example.com:443=127.0.0.1:8443", text)
@@ -163,6 +166,7 @@ func (f *gatewayFlags) gateway() (host.Gateway, error) {
 // sayActivity tells a person what was denied.
 func sayActivity(log activity.Log) {
 	const shown = 10
+	workload.Flush()
 	for _, d := range log.Denials[:min(len(log.Denials), shown)] {
 		// The text is the workload's, and must not pass for a line of ours.
 		text := strings.ReplaceAll("denied: "+d.Tried+": "+d.Rule, "\n", `\n`)
@@ -171,6 +175,9 @@ func sayActivity(log activity.Log) {
 		}
 		if d.Flag != "" {
 			text += "\n  to allow it: " + strings.ReplaceAll(d.Flag, "\n", `\n`)
+		}
+		if strings.Contains(d.Flag, "tcp://") || strings.Contains(d.Flag, "http://") {
+			text += "\n  the host could then read and answer that traffic"
 		}
 		say(text)
 	}

@@ -24,6 +24,9 @@ func offline(t *testing.T, g Gateway, answers string, rules ...string) (*guestGa
 	t.Helper()
 	var list []manifest.Egress
 	for _, text := range rules {
+		if strings.Contains(text, ":") {
+			text = "tcp://" + text
+		}
 		e, err := manifest.ParseEgress(text)
 		if err != nil {
 			t.Fatal(err)

@@ -60,6 +60,7 @@ func TestEgressOnlyNarrows(t *testing.T) {
 		{"a.test", "https://a.test:8443", wider},
 		{"a.test", "tcp://a.test:443", wider},
 		{"a.test", "http://a.test:443", wider},
+		{"tcp://a.test:5432", "a.test:5432", "tcp://a.test:5432"},
 		{"http://a.test", "tcp://a.test:80", wider},
 		{"tcp://a.test:443", "a.test", wider},
 		{"a.test", "a.test:x", "needs a port"},
@@ -88,12 +89,12 @@ func TestEgressOnlyNarrows(t *testing.T) {
 		{"*.a.test;GET x.a.test", "GET *.a.test", ""},
 		{"tcp://*.a.test:443;x.a.test", "tcp://*.a.test:443", "covers x.a.test"},
 
-		{"192.0.2.0/24:5432;192.0.2.7:5432", "192.0.2.0/24:5432", ""},
-		{"192.0.2.0/24:5432", "192.0.2.0/23:5432", wider},
-		{"192.0.2.0/24:5432", "192.0.2.0/24:22", wider},
-		{"0.0.0.0/0:443", "192.0.2.0/24:443", wider},
-		{"0.0.0.0/0:443", "192.0.2.7:443", wider},
-		{"0.0.0.0/0:443", "tcp://a.test:443", wider},
+		{"tcp://192.0.2.0/24:5432;tcp://192.0.2.7:5432", "tcp://192.0.2.0/24:5432", ""},
+		{"tcp://192.0.2.0/24:5432", "tcp://192.0.2.0/23:5432", wider},
+		{"tcp://192.0.2.0/24:5432", "tcp://192.0.2.0/24:22", wider},
+		{"tcp://0.0.0.0/0:443", "tcp://192.0.2.0/24:443", wider},
+		{"tcp://0.0.0.0/0:443", "tcp://192.0.2.7:443", wider},
+		{"tcp://0.0.0.0/0:443", "tcp://a.test:443", wider},
 	} {
 		_, err := narrowEgress(rules(t, strings.Split(c.most, ";")...), strings.Split(c.wanted, ";"))
 		wantError(t, c.wanted+" under "+c.most, err, c.fault)

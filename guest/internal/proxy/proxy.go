@@ -90,7 +90,7 @@ func (p *Proxy) Saw(at netip.AddrPort, isTCP bool) {
 	if to := p.target(at); !isTCP {
 		p.log.Deny("send UDP to "+to.String(), "only TCP can leave the guest", "")
 	} else if len(to.rules) == 0 {
-		p.log.Deny("connect to "+to.String(), "no rule allows that host and port", destinationFlag(to.String()))
+		p.log.Deny("connect to "+to.String(), "no rule allows that host and port", destinationFlag(to.Destination))
 	}
 }
 
@@ -171,10 +171,13 @@ func allowFlag(e manifest.Egress) string {
 	return "--allow " + e.String()
 }
 
-func destinationFlag(hostPort string) string {
-	e, err := manifest.ParseEgress(hostPort)
-	if err != nil {
-		return ""
+// destinationFlag guesses the protocol from the port, since no byte of it has been seen.
+func destinationFlag(to wire.Destination) string {
+	e := manifest.Egress{Host: to.Host, Port: to.Port}
+	if _, isAddress := e.Range(); isAddress || e.Port%1000 != 443 {
+		if e.HostVisible = true; !isAddress && e.Port == 80 {
+			e.Path = "/"
+		}
 	}
 	return allowFlag(e)
 }

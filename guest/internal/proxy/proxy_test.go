@@ -203,3 +203,14 @@ func TestStreamsStayLive(t *testing.T) {
 		_ = socket.Body.Close()
 	}
 }
+
+func TestASuggestedRuleShowsWhetherTheHostSeesIt(t *testing.T) {
+	for to, want := range map[string]string{
+		"a.test:443": "a.test", "a.test:8443": "https://a.test:8443", "a.test:80": "http://a.test", "a.test:5432": "tcp://a.test:5432",
+		"192.0.2.7:443": "tcp://192.0.2.7:443", "[2001:db8::7]:80": "'tcp://[2001:db8::7]:80'",
+	} {
+		if got := destinationFlag(destination(to)); got != "--allow "+want {
+			t.Errorf("for %s: %s", to, got)
+		}
+	}
+}

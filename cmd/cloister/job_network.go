@@ -32,7 +32,7 @@ type networkFlags struct {
 }
 
 func (f *networkFlags) add(flags *pflag.FlagSet) {
-	flags.StringArrayVar(&f.allow, "allow", nil, "let the workload reach `[SCHEME://]HOST[:PORT]`, such as api.example.com, '*.example.com' or 'GET https://example.com:8443/v1'; the host can read and answer tcp://10.0.0.0/8:5432 and http://example.com")
+	flags.StringArrayVar(&f.allow, "allow", nil, "let the workload reach `HOST[:PORT]`, such as api.example.com, '*.example.com' or 'GET https://example.com:8443/v1'; only with tcp:// or http:// before it can the host read and answer")
 	flags.Var(&f.maxUpload, "max-upload", "let all connections together send at most `SIZE`")
 	flags.Var(&f.maxDownload, "max-download", "let all connections together receive at most `SIZE`")
 	f.addUpstream(flags)

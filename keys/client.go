@@ -45,8 +45,14 @@ func ReadToken(path string) (string, error) {
 
 // TokenKey returns the identity of the broker that issued token.
 func TokenKey(token string) (manifest.Bytes32, error) {
+	key, _, err := TokenIssuer(token)
+	return key, err
+}
+
+// TokenIssuer is TokenKey, with the token's tenant.
+func TokenIssuer(token string) (key manifest.Bytes32, tenant string, err error) {
 	c, err := parseCredential(token)
-	return c.broker, err
+	return c.broker, c.tenant, err
 }
 
 // Close frees the connections, or the store.

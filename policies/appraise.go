@@ -225,6 +225,6 @@ func (a *appraisal) judgeTerms(t *terms.Terms, job Job) {
 
 func (a *appraisal) addFindings(prefix string, findings []terms.Finding, hint string) {
 	for _, f := range findings {
-		a.add(attest.Check{Name: prefix + f.Name, OK: f.OK, Expected: f.Expected, Actual: f.Actual, Hint: hint}, f.Problem)
+		a.add(attest.Check{Name: prefix + f.Name, OK: f.OK, Undecided: f.Withheld, Expected: f.Expected, Actual: f.Actual, Hint: hint}, f.Problem)
 	}
 }

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/attest/measure"
 	"github.com/cloister/cloister/attest/sim"
 	"github.com/cloister/cloister/policies/document"
@@ -42,6 +43,8 @@ type Draft struct {
 	Job *Job
 	// Data names the inputs of Job whose content may vary. The rest are pinned.
 	Data []string
+	// Tenants names, by a broker's key, its tenant whose secrets Job uses.
+	Tenants map[manifest.Bytes32]string
 	// Restore lets Job be a sandbox, and start from any checkpoint.
 	Restore bool
 	// Waivers go into "allow" under "release".
@@ -68,6 +71,7 @@ func (d Draft) Render() ([]byte, error) {
 		if values, err = d.jobValues(name); err != nil {
 			return nil, err
 		}
+		nameTenants(values, d.Tenants)
 	case len(d.Data) > 0:
 		return nil, errors.New("data inputs are named, but there is no job")
 	case d.Restore && name == "regulated":

@@ -1,6 +1,7 @@
 package policies
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -125,6 +126,42 @@ func TestManifestConditions(t *testing.T) {
 			}
 			wantVerdict(t, judgeJob(t, p, c.change), c.key, c.reason)
 		})
+	}
+}
+
+func TestAWithheldValueIsNoViolation(t *testing.T) {
+	type mf = manifest.Manifest
+	for name, c := range map[string]struct {
+		change    func(*Job, *mf)
+		undecided bool
+	}{
+		"nothing else":  {func(*Job, *mf) {}, true},
+		"one more name": {func(j *Job, _ *mf) { j.setEnv("PYTHONPATH", "x") }, false},
+		"other image":   {func(_ *Job, m *mf) { m.Image.RootHash[0]++ }, false},
+		"too few files": {func(_ *Job, m *mf) { m.Inputs = m.Inputs[:1] }, false},
+	} {
+		v := judgeJob(t, mustParse(t, fixture(t)), func(j *Job, m *mf) {
+			c.change(j, m)
+			m.Command, m.Arguments = nil, j.Disclosure.Commit("python3")
+			clear(j.Disclosure)
+		})
+		if refusal, ok := errors.AsType[*Refusal](v.Err()); !ok || refusal.Undecided() != c.undecided {
+			t.Errorf("with %s wrong: %v", name, v.Err())
+		}
+	}
+}
+
+func TestABrokersKeyMayNameItsTenant(t *testing.T) {
+	key := digest32(0x5a)
+	for written, want := range map[string][]string{"KEY": {""}, "KEY/clinic": {"clinic"}, "[KEY/a, KEY/default]": {"a", "default"}} {
+		p := mustParse(t, withTerms(t, "env: any, inputs: any, recipients: any, secrets: {salt: "+strings.ReplaceAll(written, "KEY", key.String())+"}"))
+		wantVerdict(t, judgeJob(t, p, func(*Job, *manifest.Manifest) {}), "", "")
+		if got := p.Sources(reviewedJob().Manifest); len(got) != 1 || got[0].Broker != key || !slices.Equal(got[0].Tenants, want) {
+			t.Errorf("%s: got %v", written, got)
+		}
+	}
+	if _, err := Parse("p", []byte(withTerms(t, "secrets: {salt: "+key.String()+"/}"))); !strings.Contains(fmt.Sprint(err), "not the name of a tenant") {
+		t.Errorf("with an empty tenant: %v", err)
 	}
 }
 

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -43,7 +44,10 @@ func jobFormat() jobfile.Format {
 			_, err := cutOff([]string{text}, time.Now())
 			return err
 		},
-		"broker-key": func(text string) error { return new(manifest.Bytes32).UnmarshalText([]byte(text)) },
+		"broker-key": func(text string) error {
+			key, _, _ := strings.Cut(text, "/")
+			return new(manifest.Bytes32).UnmarshalText([]byte(key))
+		},
 	}}
 }
 

@@ -52,7 +52,7 @@ func (f *brokerFlags) add(flags *pflag.FlagSet, tokenFlag string) {
 	f.flags, f.tokenFlag = flags, tokenFlag
 	flags.StringVar(&f.url, "broker", "", "use the key broker at `URL` (default: $"+brokerVariable+")")
 	flags.StringVar(&f.tokenFile, tokenFlag, "", "read the broker's token from `FILE` (default: the token in $"+tokenVariable+")")
-	flags.StringVar(&f.key, "broker-key", "", "require the broker to be the one with the public `KEY` (default: as the token says)")
+	flags.StringVar(&f.key, "broker-key", "", "require the broker to be the one with the public `KEY[/TENANT]` (default: as the token says)")
 }
 
 // refuseEmptyFlags keeps a shell variable that is unset from selecting a default.
@@ -82,11 +82,33 @@ func (f *brokerFlags) token() (string, error) {
 	return os.Getenv(tokenVariable), nil
 }
 
-func (f *brokerFlags) givenKey() (key manifest.Bytes32, err error) {
-	if err := key.UnmarshalText([]byte(strings.TrimSpace(f.key))); err != nil {
-		return key, fmt.Errorf("--broker-key: %w", err)
+// splitBrokerKey reads KEY[/TENANT].
+func splitBrokerKey(text string) (key manifest.Bytes32, tenant string, err error) {
+	text, tenant, named := strings.Cut(strings.TrimSpace(text), "/")
+	if err := key.UnmarshalText([]byte(text)); err != nil {
+		return key, "", fmt.Errorf("--broker-key: %w", err)
+	} else if named && tenant == "" {
+		return key, "", errors.New(`--broker-key: no tenant follows the "/"`)
 	}
-	return key, nil
+	return key, tenant, nil
+}
+
+func (f *brokerFlags) givenKey() (manifest.Bytes32, error) {
+	key, _, err := splitBrokerKey(f.key)
+	return key, err
+}
+
+// tenants returns the tenant that --broker-key or else the token names, by its broker's key.
+func (f *brokerFlags) tenants() map[manifest.Bytes32]string {
+	known := make(map[manifest.Bytes32]string)
+	token, _ := f.token() // what is wrong with either is reported where it is needed
+	if key, tenant, err := keys.TokenIssuer(token); err == nil && tenant != keys.DefaultTenant {
+		known[key] = tenant
+	}
+	if key, tenant, _ := splitBrokerKey(f.key); tenant != "" {
+		known[key] = tenant
+	}
+	return known
 }
 
 // pinned returns client if it is the broker that --broker-key names.
@@ -94,9 +116,12 @@ func (f *brokerFlags) pinned(client *keys.Client, err error) (*keys.Client, erro
 	if err != nil || f.key == "" {
 		return client, err
 	}
-	key, err := f.givenKey()
-	if err == nil && key != client.Key() {
+	key, tenant, err := splitBrokerKey(f.key)
+	token, _ := f.token()
+	if _, actual, _ := keys.TokenIssuer(token); err == nil && key != client.Key() {
 		err = fmt.Errorf("that is the broker %s, and --broker-key names %s", client.Key(), key)
+	} else if err == nil && tenant != "" && tenant != actual {
+		err = fmt.Errorf("--broker-key names the tenant %q, and no token of that tenant was given", tenant)
 	}
 	if err != nil {
 		return nil, errors.Join(err, client.Close())

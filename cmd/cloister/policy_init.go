@@ -122,7 +122,7 @@ func (f *policyInitFlags) run(cmd *cobra.Command, command []string) error {
 		return err
 	}
 	progress.Clear()
-	draft.Data = f.data
+	draft.Data, draft.Tenants = f.data, f.broker.tenants()
 	if roots != nil && draft.Platform == attest.TPM {
 		draft.TPMRoot, roots = roots[0], nil
 	}

@@ -141,8 +141,11 @@ func compile(env *cel.Env, source document.Value, text string) (program cel.Prog
 // ErrUnknown is wrapped by the errors given to Maybe.
 var ErrUnknown = errors.New("not known")
 
+// ErrWithheld is the ErrUnknown of a value that a disclosure could still open.
+var ErrWithheld = fmt.Errorf("%w", ErrUnknown)
+
 // Holds evaluates r, and says in a few words how that went.
-func (r Rule) Holds(all Variables) (ok bool, outcome string) {
+func (r Rule) Holds(all Variables) (ok, withheld bool, outcome string) {
 	values := make(map[string]any, len(all))
 	for name, v := range all {
 		values[name] = v.value
@@ -150,10 +153,10 @@ func (r Rule) Holds(all Variables) (ok bool, outcome string) {
 	result, _, err := r.program.Eval(values)
 	switch {
 	case err == nil:
-		return result == types.True, fmt.Sprint(result == types.True)
+		return result == types.True, false, fmt.Sprint(result == types.True)
 	case errors.Is(err, ErrUnknown), strings.Contains(err.Error(), "cost limit"):
-		return false, "no answer: " + err.Error()
+		return false, errors.Is(err, ErrWithheld), "no answer: " + err.Error()
 	}
 	// CEL's own message may quote a disclosed value, and verdicts are logged.
-	return false, "no answer: it met a missing key or item, or a value it cannot convert"
+	return false, false, "no answer: it met a missing key or item, or a value it cannot convert"
 }

@@ -60,7 +60,7 @@ func (c choice) judge(name, value string) Finding {
 	if value == "" {
 		actual = "unset"
 	}
-	return Finding{name, c.allows(value, value != ""), c.String(), actual, name + " is not in the policy"}
+	return Finding{Name: name, OK: c.allows(value, value != ""), Expected: c.String(), Actual: actual, Problem: name + " is not in the policy"}
 }
 
 func readText(v document.Value) (string, bool) {
@@ -111,7 +111,8 @@ func readSecretSource(v document.Value) (string, bool) {
 	if v.Is(localSecret) {
 		return localSecret, true
 	}
-	return fmt.Sprintf("%x", v.Hex(`a broker's key (write "local" for a secret that the job's owner supplies)`, 32)), true
+	key, tenant := readBroker(v, `a broker's key (write "local" for a secret that the job's owner supplies)`)
+	return strings.TrimSuffix(key.String()+"/"+tenant, "/"), true
 }
 
 // A table is a choice for each of several names, and allows no other name.
@@ -151,12 +152,14 @@ func (t table) judge(key, noun string, settings []setting) Finding {
 		return f
 	}
 	var problems []string
+	withheld := 0
 	for _, s := range settings {
 		switch c, listed := t.choices[s.name]; {
 		case !listed:
 			problems = append(problems, document.Quote(s.name)+" is not in the policy")
 		case c.anything:
 		case s.withheld:
+			withheld++
 			problems = append(problems, document.Quote(s.name)+" is withheld, and the policy restricts its value")
 		case !c.allows(s.value, true):
 			problems = append(problems, document.Quote(s.name)+" is not as the policy allows")
@@ -167,6 +170,7 @@ func (t table) judge(key, noun string, settings []setting) Finding {
 			problems = append(problems, document.Quote(name)+" is missing")
 		}
 	}
+	f.Withheld = withheld > 0 && withheld == len(problems)
 	return f.unless(noun, problems)
 }
 

@@ -52,7 +52,7 @@ func (c commands) judge(command []string, opened bool) Finding {
 		}
 		return joinFew(quoted(words), " ")
 	}
-	f := Finding{"command", c.anything, "any", show(command), "command is not in the policy"}
+	f := Finding{Name: "command", OK: c.anything, Expected: "any", Actual: show(command), Problem: "command is not in the policy", Withheld: !opened}
 	if !opened {
 		f.Actual, f.Problem = "withheld", "command is withheld, and the policy restricts it"
 	}
@@ -97,5 +97,5 @@ func judgePermission(name string, allowed, asked bool, fact string) Finding {
 	if allowed {
 		expected = "any"
 	}
-	return Finding{name, allowed || !asked, expected, strconv.FormatBool(asked), fact + ", which the policy does not allow"}
+	return Finding{Name: name, OK: allowed || !asked, Expected: expected, Actual: strconv.FormatBool(asked), Problem: fact + ", which the policy does not allow"}
 }

@@ -38,6 +38,7 @@ type input struct {
 	// key and broker are set for sealed data.
 	key    string
 	broker manifest.Bytes32
+	tenant string
 }
 
 func readInputs(v document.Value) inputs {
@@ -94,7 +95,7 @@ func (c *input) readSealed(f document.Fields) {
 	if c.key, ok = key.Text(); ok && c.key == "" {
 		key.Faultf("want the name of the sealing key")
 	}
-	copy(c.broker[:], f.Need("broker", "give the public key of the broker that has the sealing key").Hex("a broker's key", 32))
+	c.broker, c.tenant = readBroker(f.Need("broker", "give the public key of the broker that has the sealing key"), "a broker's key")
 	for _, digest := range f.Get("digest").Some() {
 		c.digests = append(c.digests, readDigest(digest))
 	}
@@ -169,11 +170,16 @@ func (in inputs) judge(given []manifest.Input, d disclosed) Finding {
 		return Finding{Name: "inputs", OK: true, Expected: "any", Actual: fmt.Sprint(len(given), " given")}
 	}
 	var names, problems []string
+	// undecided counts the problems that a fuller disclosure might remove.
+	var unnamed, undecided int
 	count, used := map[string]int{}, map[string]bool{}
 	for i, g := range given {
 		name, ok := d.input(g.Name)
 		if !ok {
 			problems = append(problems, fmt.Sprintf("number %d has its name withheld", i+1))
+			if unnamed++; len(in.code)+len(in.data) > 0 {
+				undecided++
+			}
 			continue
 		}
 		if count[name]++; count[name] > 1 {
@@ -187,7 +193,9 @@ func (in inputs) judge(given []manifest.Input, d disclosed) Finding {
 		}
 		used[c.name] = true
 		if problem := c.judge(g, d); problem != "" {
-			problems = append(problems, document.Quote(name)+" "+problem)
+			if problems = append(problems, document.Quote(name)+" "+problem); problem == digestWithheld {
+				undecided++
+			}
 		}
 	}
 	for _, name := range names {
@@ -199,11 +207,16 @@ func (in inputs) judge(given []manifest.Input, d disclosed) Finding {
 	for _, c := range slices.Concat(in.code, in.data) {
 		expected = append(expected, c.name)
 		if !c.optional && !used[c.name] {
-			problems = append(problems, document.Quote(c.name)+" is missing")
+			if unnamed--; unnamed < 0 {
+				problems = append(problems, document.Quote(c.name)+" is missing")
+			}
 		}
 	}
-	return Finding{Name: "inputs", OK: true, Expected: list(expected), Actual: list(names)}.unless("input", problems)
+	withheld := undecided > 0 && undecided == len(problems)
+	return Finding{Name: "inputs", OK: true, Expected: list(expected), Actual: list(names), Withheld: withheld}.unless("input", problems)
 }
+
+const digestWithheld = "has its digest withheld"
 
 // overlaps reports whether name could add to or replace another input's content.
 func overlaps(name string, count map[string]int) bool {
@@ -238,7 +251,7 @@ func (c *input) judge(given manifest.Input, d disclosed) (problem string) {
 	case !c.readsDigest():
 		return ""
 	case !opened:
-		return "has its digest withheld"
+		return digestWithheld
 	case pinned && !slices.Contains(c.digests, content):
 		return fmt.Sprintf("has digest %s, not %s", document.Quote(content), strings.Join(c.digests, " or "))
 	case !pinned && !strings.HasPrefix(content, filePrefix):

@@ -11,7 +11,8 @@ func Schemas(root *d.Schema, hex, rules d.Schema) (conditions, example d.Schema)
 	anything, unset, text, flag := d.Words("any"), d.Words("unset"), d.TextSchema, d.BoolSchema
 	choice := func(value d.Schema) d.Schema { return d.Either(anything, d.Some(d.Either(unset, value))) }
 	table := func(value d.Schema) d.Schema { return d.Either(anything, d.Table(value)) }
-	folder, recipient, source := d.Matching("^/"), d.Matching(ageRecipient.String()), d.Either(d.Words(localSecret), hex)
+	broker := root.Define("broker", d.Either(hex, d.Matching(`^[0-9a-fA-F]{64}/`+tenantSyntax+`$`)))
+	folder, recipient, source := d.Matching("^/"), d.Matching(ageRecipient.String()), d.Either(d.Words(localSecret), broker)
 	digest := root.Define("digest", d.Either(hex, d.Matching(`^(tree-)?sha256:[0-9a-fA-F]{64}$`)))
 	words := d.Array(text)
 
@@ -20,7 +21,7 @@ func Schemas(root *d.Schema, hex, rules d.Schema) (conditions, example d.Schema)
 		"data":       text.About(`The name of an input with any content, or a pattern such as "*.csv"`),
 		"sealed":     text.About("The name of an input that is sealed under key"),
 		"key":        text.About("The name of the sealing key"),
-		"broker":     hex.About("The public key of the broker that has the sealing key"),
+		"broker":     broker.About("The public key of the broker that has the sealing key, or KEY/TENANT"),
 		"digest":     d.Some(digest).About(`What sha256sum prints for a file, or what "cloister policy init" writes for a folder`),
 		"executable": flag.About("Code must have its execute bit, and data may"),
 		"folder":     flag.About("The data may be a folder"),
@@ -46,7 +47,7 @@ func Schemas(root *d.Schema, hex, rules d.Schema) (conditions, example d.Schema)
 		"workdir":         choice(folder).About("The folders in which the command may start"),
 		"env":             table(d.Some(text)).About("The only variables that may be set, each with its values, any or unset"),
 		"inputs":          d.Either(anything, d.List(root.Define("input", input))).About("The only files and folders that the job may bring"),
-		"secrets":         table(choice(source)).About("Each secret, with the key of the broker that releases it, or local"),
+		"secrets":         table(choice(source)).About("Each secret, with the key of the broker that releases it, or KEY/TENANT, or local"),
 		"recipients":      choice(recipient).About("Output must be sealed, and only to these age keys"),
 		"limits":          d.Either(anything, d.Object(spans, required...)).About("For each limit a value, {min: , max: } or any"),
 		"writable":        choice(folder).About("The folders that --writable may name"),

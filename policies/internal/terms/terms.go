@@ -19,18 +19,19 @@ type Terms struct {
 	skipEntrypoint choice
 	workdir        choice
 	env, labels    table
-	secrets        table
-	inputs         inputs
-	limits         limits
-	egress         []manifest.Egress
-	network        network
-	packages       packages
-	recipients     choice
-	writable       choice
-	interactive    bool
-	terminal       bool
-	restore        bool
-	rules          []rule.Rule
+	// sources is secrets with the tenants that the policy names.
+	secrets, sources table
+	inputs           inputs
+	limits           limits
+	egress           []manifest.Egress
+	network          network
+	packages         packages
+	recipients       choice
+	writable         choice
+	interactive      bool
+	terminal         bool
+	restore          bool
+	rules            []rule.Rule
 }
 
 var keys = []string{
@@ -48,7 +49,7 @@ func Read(v document.Value) *Terms {
 		workdir:        readChoice(f.Get("workdir"), readWorkdir),
 		env:            readTable(f.Get("env"), readText),
 		inputs:         readInputs(f.Get("inputs")),
-		secrets:        readTable(f.Get("secrets"), readSecretSource),
+		sources:        readTable(f.Get("secrets"), readSecretSource),
 		egress:         readEgress(f.Get("egress")),
 		network:        readNetwork(f.Get("network")),
 		packages:       readPackages(f.Get("packages")),
@@ -61,6 +62,7 @@ func Read(v document.Value) *Terms {
 		labels:         readTable(f.Get("labels"), readText),
 		owner:          choice{anything: true},
 	}
+	t.secrets = t.sources.withoutTenants()
 	if owner := f.Get("owner"); owner.Present() {
 		t.owner = readChoice(owner, readKey)
 	}
@@ -111,6 +113,8 @@ type Finding struct {
 	Expected, Actual string
 	// Problem says what is wrong when OK is false.
 	Problem string
+	// Withheld says that nothing is wrong but that a value was not disclosed.
+	Withheld bool
 }
 
 // Judge applies every condition. No finding holds the value of an environment
@@ -150,8 +154,8 @@ func (t *Terms) Judge(m *manifest.Manifest, disclosure manifest.Disclosure, now 
 func JudgeRules(rules []rule.Rule, variables rule.Variables) []Finding {
 	var findings []Finding
 	for _, r := range rules {
-		ok, outcome := r.Holds(variables)
-		findings = append(findings, Finding{"rule", ok, r.Says, outcome, "a rule is not met: " + r.Says})
+		ok, withheld, outcome := r.Holds(variables)
+		findings = append(findings, Finding{"rule", ok, r.Says, outcome, "a rule is not met: " + r.Says, withheld})
 	}
 	return findings
 }

@@ -15,25 +15,27 @@ func variables(m *manifest.Manifest, d disclosed) rule.Variables {
 	env, digests, secrets := map[string]string{}, map[string]string{}, map[string]string{}
 	command, opened := m.OpenCommand(d.from)
 	if !opened {
-		commandErr = fmt.Errorf("a withheld command is %w", rule.ErrUnknown)
+		commandErr = fmt.Errorf("a withheld command is %w", rule.ErrWithheld)
 	}
 	for _, s := range environment(m, d) {
 		envNames, env[s.name] = append(envNames, s.name), s.value
 		if s.withheld {
-			envErr = fmt.Errorf("a withheld environment value is %w", rule.ErrUnknown)
+			envErr = fmt.Errorf("a withheld environment value is %w", rule.ErrWithheld)
 		}
 	}
 	for _, in := range m.Inputs {
 		name, ok := d.input(in.Name)
 		if !ok {
-			nameErr = fmt.Errorf("a withheld input name is %w", rule.ErrUnknown)
+			nameErr = fmt.Errorf("a withheld input name is %w", rule.ErrWithheld)
 		}
 		digest, opened := d.input(in.Content)
 		if in.IsSealed() {
 			digest = "sealed-" + digest // it is the ciphertext's, and may hide a folder
 		}
-		if _, repeated := digests[name]; !ok || !opened || repeated {
-			digestErr = fmt.Errorf("the digest of a withheld or repeated input is %w", rule.ErrUnknown)
+		if _, repeated := digests[name]; !ok || !opened {
+			digestErr = fmt.Errorf("the digest of a withheld input is %w", rule.ErrWithheld)
+		} else if repeated {
+			digestErr = fmt.Errorf("the digest of a repeated input is %w", rule.ErrUnknown)
 		}
 		inputNames, digests[name] = append(inputNames, name), digest
 	}

@@ -41,7 +41,7 @@ demo: build
 	@test/install.sh $(RUN_PACKAGES)
 	@umask 077 && head -c 32 /dev/urandom >bin/salt.txt
 	bin/cloister run --simulate --in docs/demo/patients.csv --in docs/demo/redact.py \
-		--secret salt=@bin/salt.txt --out result -- python3 redact.py
+		--secret salt=@bin/salt.txt --out result --overwrite -- python3 redact.py
 	cat result/redacted.csv
 
 # The VMs get the cores to themselves. Go cannot tell when their programs changed.

@@ -5,6 +5,7 @@ package guest
 import (
 	"bufio"
 	"bytes"
+	"context"
 	"crypto/sha256"
 	"encoding/json"
 	"errors"
@@ -63,27 +64,23 @@ func (s *session) checkRecipients() (err error) {
 	return err
 }
 
-// discreet keeps an error from quoting a workload whose output is sealed.
-func (s *session) discreet(err error) error {
-	if err != nil && len(s.manifest.Recipients) > 0 {
-		return errors.New("the guest failed, and cannot say why since the output is sealed")
-	}
-	return err
-}
-
 // account sends how the run ended and what it left in /out, and signs for both.
 // No process of the workload is alive to change /out meanwhile.
 func (s *session) account(exit wire.Exit) error { return s.discreet(s.accountFor(exit, outDir)) }
 
 func (s *session) accountFor(exit wire.Exit, dir string) error {
-	exit.Activity, exit.HasOutput = s.activity.Log(), !isEmpty(dir)
+	if exit.Activity, exit.HasOutput = s.activity.Log(), !isEmpty(dir); exit.Withheld {
+		exit.Activity.Denials = countOnly(exit.Activity.Denials)
+	}
 	log, err := json.Marshal(exit)
 	if err != nil {
 		return err
 	}
-	told, sealed := exit, len(s.manifest.Recipients) > 0
-	if sealed {
-		told = exit.Coarse()
+	told, sealed := s.told(exit), s.sealed()
+	if s.approved() && !sealed {
+		if err := s.sendStreams(context.Background()); err != nil {
+			return err
+		}
 	}
 	if err := s.conn.Send(&told); err != nil {
 		return err
@@ -107,7 +104,7 @@ func (s *session) accountFor(exit wire.Exit, dir string) error {
 		err = s.sendSealed(r, openings, exit, dir)
 	} else if account.Openings = openings; s.job.WantOutput {
 		var out manifest.Tree
-		err = s.conn.SendTree(func(send wire.Visitor) error { return wire.Walk(dir, wire.Digesting(&out, send)) })
+		err = s.conn.SendTree(func(send wire.Visitor) error { return s.walkOut(dir, wire.Digesting(&out, send)) })
 		r.Output = openings.Commit(out.Sum())
 	}
 	if err != nil {
@@ -127,7 +124,7 @@ func (s *session) sendSealed(r *receipt.Receipt, openings manifest.Disclosure, e
 		return err
 	}
 	var out receipt.Listing
-	leftOut, err := archive.AddOut(dir, s.manifest.Limits.Disk, &out)
+	leftOut, err := archive.AddOut(func(add wire.Visitor) error { return s.walkOut(dir, add) }, s.manifest.Limits.Disk, &out)
 	if err != nil {
 		return err
 	}

@@ -138,7 +138,7 @@ func TestSealedOutputLeavesOutAVastHole(t *testing.T) {
 	check(t, os.Truncate(filepath.Join(dir, "hole"), 64<<20))
 	check(t, s.accountFor(wire.Exit{Outcome: wire.Exited}, dir))
 	exit, sealed, _ := hearSealed(t, heard)
-	if names, files := openSealed(t, sealed, id); exit.Code != 0 || len(names) != 5 || files["out/kept"] != "kept" || !strings.Contains(files["account.json"], "twice the disk limit") {
+	if names, files := openSealed(t, sealed, id); exit.Code != 0 || len(names) != 5 || files["out/kept"] != "kept" || !strings.Contains(files["account.json"], "does not fit") {
 		t.Errorf("got %+v and %q", exit, names)
 	}
 }

@@ -51,7 +51,7 @@ func run() error {
 	if err != nil {
 		return err
 	}
-	a.platform, a.dialHost = platform.name, mux.Open
+	a.platform, a.dialHost, a.halt = platform.name, mux.Open, mux.Close
 	return a.serve(mux)
 }
 
@@ -83,6 +83,7 @@ type agent struct {
 	platform   string
 	attester   attester
 	dialHost   func() (net.Conn, error)
+	halt       func() error // ends the VM
 	mountImage func(manifest.Image) (wire.ImageConfig, error)
 	tls        *tls.Config
 	signing    ed25519.PrivateKey

@@ -4,9 +4,9 @@ package guest
 
 import (
 	"context"
-	"errors"
 	"io"
 	"sync"
+	"sync/atomic"
 
 	"github.com/cloister/cloister/guest/internal/confine"
 	"github.com/cloister/cloister/guest/wire"
@@ -22,6 +22,7 @@ type detached struct {
 
 	mu      sync.Mutex // guards latest
 	latest  io.Closer
+	waiting atomic.Int32
 	serving sync.Mutex // guards first's conn and job
 }
 
@@ -40,12 +41,23 @@ func (s *session) detach(spec confine.Spec, closeNetwork func()) (resumer, error
 		d.exit, d.err = s.conclude(exit, err, closeNetwork)
 		close(d.done)
 	}()
-	return d, nil
+	var expiry wire.Expiry
+	if err := s.conn.Receive(&expiry); err != nil {
+		return nil, err
+	}
+	s.expire(expiry, func() (wanted bool) {
+		p.Stop(wire.Expired)
+		<-d.done
+		return d.waiting.Load() > 0 || s.stdout.size+s.stderr.size > 0
+	})
+	return d, s.conn.Send(&wire.Started{})
 }
 
 // resume gives the owner all output from its start, and then the account. A new
 // connection ends the one before, which may be dead without anyone knowing.
 func (d *detached) resume(next *session) error {
+	d.waiting.Add(1)
+	defer d.waiting.Add(-1)
 	d.mu.Lock()
 	if d.latest != nil {
 		_ = d.latest.Close()
@@ -64,13 +76,13 @@ func (d *detached) resume(next *session) error {
 	ctx, hungUp := context.WithCancel(context.Background())
 	defer hungUp()
 	go func() {
-		_, _ = next.conn.Next() // the owner has nothing more to say
+		// The streams are kept, so the run goes on whether or not the owner reads them.
+		for next.conn.Receive(new(wire.CloseStream)) == nil {
+		}
 		hungUp()
 	}()
-	if len(s.manifest.Recipients) == 0 {
-		stderr := make(chan error, 1)
-		go func() { stderr <- s.stderr.follow(ctx, next.conn) }()
-		if err := errors.Join(s.stdout.follow(ctx, next.conn), <-stderr); err != nil {
+	if !s.sealed() && !s.approved() {
+		if err := s.sendStreams(ctx); err != nil {
 			return err
 		}
 	}

@@ -38,7 +38,7 @@ func (s *session) execute(spec confine.Spec, launch starter) (wire.Exit, error) 
 }
 
 func (s *session) openStreams() (err error) {
-	keep := len(s.manifest.Recipients) > 0 || s.job.Mode == wire.Detach
+	keep := s.sealed() || s.approved() || s.job.Mode == wire.Detach
 	if s.stdout, err = newStream(wire.Stdout, keep); err == nil {
 		s.stderr, err = newStream(wire.Stderr, keep)
 	}
@@ -86,6 +86,7 @@ func (s *session) drain(p *confine.Process, conn *wire.Conn) (wire.Exit, error) 
 type controls interface {
 	Signal(number uint8)
 	Resize(wire.Resize)
+	CloseStream(wire.Type)
 }
 
 // obey carries out the owner's frames until one is not allowed or none comes.
@@ -100,6 +101,7 @@ func (s *session) obey(p controls, stdin io.WriteCloser) error {
 		}
 		var signal wire.Signal
 		var size wire.Resize
+		var closed wire.CloseStream
 		switch {
 		case frame.Type == wire.Stdin && s.manifest.Interactive:
 			chunks <- bytes.Clone(frame.Body)
@@ -108,6 +110,11 @@ func (s *session) obey(p controls, stdin io.WriteCloser) error {
 		case frame.Decode(&signal) == nil:
 			s.books.signals.Add(1)
 			p.Signal(signal.Number)
+		case frame.Decode(&closed) == nil:
+			if s.stdout.kept == nil { // else the owner is not its reader
+				s.books.signals.Add(1) // for the SIGPIPE that follows
+				p.CloseStream(closed.Stream)
+			}
 		default:
 			return refuse("the manifest does not allow this frame")
 		}

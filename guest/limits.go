@@ -5,6 +5,7 @@ package guest
 import (
 	"errors"
 	"io"
+	"io/fs"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -63,58 +64,54 @@ func (s *session) settle(exit wire.Exit) (wire.Exit, error) {
 		s.activity.Deny("write to a full disk", "inputs and written files share one limit", "--disk")
 	}
 
-	if s.stoppedHalfWay(exit) && !isEmpty(outDir) {
-		s.activity.Deny("leave files in /out and end half way, so none was sent",
-			"a secret's policy names this command, which must then exit 0 and get no signal from its owner", "")
-		if err := hideOut(); err != nil {
-			return exit, err
-		}
-	}
-
-	limits := s.manifest.Limits
-	room, flag := limits.Disk, "--disk"
-	if left := limits.Output - s.output.written.Load(); limits.Output > 0 && left < room {
-		room, flag = left, "--max-output"
-	}
-	over := room < 0
-	if fits, err := outFits(max(room, 0), wire.MaxEntries(limits.Disk)); err != nil {
+	over, leftOut, err := s.measureOut()
+	if err != nil {
 		return exit, err
-	} else if !fits {
-		over = true
-		s.activity.Deny("leave more in /out than may be sent, so none of it was", "output is counted at its full size, with holes and hard links", flag)
-		if err := hideOut(); err != nil {
-			return exit, err
-		}
 	}
+	exit.LeftOut = leftOut
+	limits := s.manifest.Limits
+	// In a sandbox, the command that passed the limit has been told so.
+	over = over || exit.Outcome != wire.Finished && limits.Output > 0 && s.output.written.Load() > limits.Output
 	// Where another limit ended the workload, that is the cause to name.
 	if over && (exit.Outcome == wire.Exited || exit.Outcome == wire.Signaled || exit.Outcome == wire.Finished) {
 		exit.Outcome, exit.Code = wire.OutputLimit, 0
 	}
-	return exit, nil
+	return s.withhold(exit)
 }
 
-// stoppedHalfWay reports whether an approved job failed to run its course. Its owner
-// or host can bring that about, and would get what it had yet to redact.
-func (s *session) stoppedHalfWay(exit wire.Exit) bool {
-	whole := exit.Outcome == wire.Exited && exit.Code == 0 && s.books.signals.Load() == 0
-	return s.released.pinned && !s.manifest.Interactive && !whole
-}
+// overLimit is the reason for skipping a file that the limits leave no room for.
+const overLimit = "it does not fit: output is counted at its full size, with holes and hard links"
 
-// hideOut is quicker than removing the files, and cannot fail for their depth.
-func hideOut() error { return unix.Mount("tmpfs", outDir, "tmpfs", unix.MS_RDONLY, "") }
-
-// outFits measures /out as its receiver will.
-func outFits(size, entries int64) (bool, error) {
-	errOver := errors.New("over")
-	err := wire.Walk(outDir, func(e wire.Entry, _ io.Reader) error {
-		if e.Size > size || entries == 0 {
-			return errOver
+// walkOut visits as much of dir as the limits allow, and gives the other files as Skipped.
+func (s *session) walkOut(dir string, visit wire.Visitor) error {
+	limits := s.manifest.Limits
+	room, entries := limits.Disk, wire.MaxEntries(limits.Disk)
+	if limits.Output > 0 {
+		room = max(0, min(room, limits.Output-s.output.written.Load()))
+	}
+	err := wire.Walk(dir, func(e wire.Entry, content io.Reader) error {
+		if entries--; entries < 0 {
+			return fs.SkipAll
+		} else if e.Size > room || entries == 0 {
+			return visit(wire.Entry{Kind: wire.Skipped, Path: e.Path, Target: overLimit}, nil)
 		}
-		size, entries = size-e.Size, entries-1
+		room -= e.Size
+		return visit(e, content)
+	})
+	if errors.Is(err, fs.SkipAll) {
+		return nil
+	}
+	return err
+}
+
+// measureOut reports whether /out is over the limits, and whether anything in it is
+// left out, for that reason or another.
+func (s *session) measureOut() (over, leftOut bool, err error) {
+	err = s.walkOut(outDir, func(e wire.Entry, _ io.Reader) error {
+		if e.Kind == wire.Skipped {
+			over, leftOut = over || e.Target == overLimit, true
+		}
 		return nil
 	})
-	if errors.Is(err, errOver) {
-		return false, nil
-	}
-	return true, err
+	return over, leftOut, err
 }

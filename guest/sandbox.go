@@ -34,6 +34,7 @@ type sandbox struct {
 	checkpoints uint64
 
 	ran      atomic.Pointer[wire.Exit] // of a pooled run's command
+	expired  atomic.Bool
 	running  sync.WaitGroup
 	settling sync.Mutex // guards first's conn and job
 }
@@ -59,6 +60,9 @@ func (s *session) openSandbox(spec confine.Spec, closeNetwork func()) (resumer, 
 		b.running.Wait()
 		ran := cmp.Or(b.ran.Load(), &wire.Exit{Outcome: wire.Finished})
 		exit.Outcome, exit.Code, exit.Detail = ran.Outcome, ran.Code, ran.Detail
+		if b.expired.Load() {
+			exit.Outcome = wire.Expired
+		}
 		return s.conclude(exit, err, closeNetwork)
 	})
 	if s.manifest.HasCommand() {
@@ -102,7 +106,14 @@ func (b *sandbox) serve(stream net.Conn, conn *wire.Conn) error {
 		return err
 	}
 	if r.Finish {
-		return b.finish(conn, r.WantOutput)
+		return b.finish(conn, r)
+	} else if r.Expiry != nil {
+		b.first.expire(*r.Expiry, func() (wanted bool) {
+			b.expired.Store(true)
+			_, _ = b.end() // finish tells of an error
+			return false
+		})
+		return conn.Send(&wire.Started{})
 	}
 	if len(b.first.manifest.Recipients) > 0 && (r.Get != nil || r.Forward != 0 || r.Exec != nil && r.Exec.Terminal) {
 		return refuse("this sandbox's output is sealed, so it has no terminal, no copying out and no forwarded port")
@@ -133,7 +144,9 @@ func (b *sandbox) serve(stream net.Conn, conn *wire.Conn) error {
 func (b *sandbox) enter(stream net.Conn) (leave func(), err error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.finished {
+	if b.expired.Load() {
+		return nil, errors.New("the sandbox has expired: only its results can still be fetched")
+	} else if b.finished {
 		return nil, errors.New("the sandbox is finished: only its results can still be fetched")
 	}
 	if len(b.requests) >= maxRequests {
@@ -159,14 +172,23 @@ func (b *sandbox) interrupt() {
 	}
 }
 
-func (b *sandbox) finish(conn *wire.Conn, wantOutput bool) error {
+func (b *sandbox) finish(conn *wire.Conn, r wire.Request) error {
+	b.mu.Lock()
+	usable := !b.finished
+	b.mu.Unlock()
+	// Files may change under this check. What then does not fit is left out, as with Force.
+	if usable && r.WantOutput && !r.Force && !b.first.hidesOutcome() {
+		if over, _, _ := b.first.measureOut(); over {
+			return conn.Send(&wire.Failure{Message: "/out is over its limit", OverLimit: true})
+		}
+	}
 	exit, err := b.end()
 	if err != nil {
 		return err
 	}
 	b.settling.Lock()
 	defer b.settling.Unlock()
-	b.first.conn, b.first.job.WantOutput = conn, wantOutput
+	b.first.conn, b.first.job.WantOutput = conn, r.WantOutput
 	if err := conn.Send(&wire.Started{}); err != nil {
 		return err
 	}

@@ -67,6 +67,9 @@ func (b *sandbox) exec(conn *wire.Conn, e wire.Exec) error {
 		return p, err
 	})
 	b.first.books.signals.Add(s.books.signals.Load())
+	if b.expired.Load() && exit.Outcome == wire.Signaled {
+		exit.Outcome, exit.Code = wire.Expired, 0
+	}
 	if s.manifest.Interactive {
 		done.Stdin = stdin.digest()
 	}
@@ -76,8 +79,8 @@ func (b *sandbox) exec(conn *wire.Conn, e wire.Exec) error {
 	if e.Entrypoint {
 		b.ran.Store(new(exit))
 	}
-	if len(s.manifest.Recipients) > 0 {
-		return conn.Send(new(exit.Coarse()))
+	if s.sealed() {
+		return conn.Send(new(b.first.told(exit)))
 	}
 	exit.Activity.Denials = slices.DeleteFunc(b.first.activity.Log().Denials, func(d activity.Denial) bool { return slices.Contains(before.Denials, d) })
 	return conn.Send(&exit)

@@ -212,6 +212,7 @@ type recorder struct{ signals []uint8 }
 
 func (r *recorder) Signal(number uint8) { r.signals = append(r.signals, number) }
 func (*recorder) Resize(wire.Resize)    {}
+func (*recorder) CloseStream(wire.Type) {}
 
 func TestOnlyAnInteractiveJobTakesInput(t *testing.T) {
 	for _, interactive := range []bool{true, false} {

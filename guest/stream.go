@@ -74,6 +74,9 @@ func (s *stream) change(f func()) {
 	s.grown = make(chan struct{})
 }
 
+// drop makes a kept stream that has ended an empty one.
+func (s *stream) drop() { s.change(func() { s.hash.Reset(); s.size = 0 }) }
+
 // content reads a kept stream that has ended.
 func (s *stream) content() *io.SectionReader { return io.NewSectionReader(s.kept, 0, s.size) }
 
@@ -108,4 +111,11 @@ func (s *stream) follow(ctx context.Context, conn *wire.Conn) error {
 			}
 		}
 	}
+}
+
+// sendStreams follows both kept streams.
+func (s *session) sendStreams(ctx context.Context) error {
+	stderr := make(chan error, 1)
+	go func() { stderr <- s.stderr.follow(ctx, s.conn) }()
+	return errors.Join(s.stdout.follow(ctx, s.conn), <-stderr)
 }

@@ -125,6 +125,7 @@ func (b *Broker) release(ctx context.Context, r Request) (*wire.Release, error) 
 		Tenant: done.Tenant, Time: done.Time, Manifest: done.Manifest, Nonce: r.Nonce, Guest: r.Guest.Signing,
 		Platform: string(done.Platform), Simulated: done.Simulated, Secrets: done.Secrets, LogIndex: done.Index, LogLeaf: done.leaf,
 		PinnedCommand: slices.ContainsFunc(secrets, func(s held) bool { return !s.judge.given && s.judge.policy.PinsCommand() }),
+		VariedInput:   slices.ContainsFunc(secrets, func(s held) bool { return !s.judge.given && s.judge.policy.VariesInput() }),
 	})
 	if err != nil {
 		return nil, err

@@ -1,7 +1,9 @@
 package launcher
 
 import (
+	"bufio"
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/json"
@@ -10,7 +12,6 @@ import (
 	"hash"
 	"io"
 	"maps"
-	"os"
 	"path/filepath"
 	"reflect"
 	"time"
@@ -46,41 +47,56 @@ func (vg *verifiedGuest) receiptRequest(context.Context) (*wire.ReceiptRequest, 
 	return request, nil
 }
 
-const uncollected = "the workload left files in /out, which are discarded: --out DIR keeps them"
-
 // account is the last step. It receives the output, and checks that the attested key
 // has signed for this manifest, this exit and these very bytes.
-func (vg *verifiedGuest) account(ctx context.Context, exit wire.Exit, r *Result) (err error) {
+func (vg *verifiedGuest) account(ctx context.Context, exit wire.Exit, r *Result) error {
 	r.begin(&r.Phases.Account)
-	defer during("account", &err)
 	if err := r.recordExit(exit, vg.manifest.Limits); err != nil || vg.overdue {
 		return err
 	}
-	receive := vg.accountPlain
+	// A pooled run's end has an outcome of its own only if /out passed its limit.
+	if c := vg.command; c != nil && c.Outcome != Exited && c.Outcome != Signaled && c.Outcome != Incomplete {
+		r.Outcome, r.ExitStatus, r.Detail = c.Outcome, c.ExitStatus, c.Detail
+	}
+	receive, to := vg.accountPlain, vg.destination()
 	if len(vg.manifest.Recipients) > 0 {
 		receive = vg.accountSealed
 	}
-	if err := receive(ctx, exit, r); err != nil {
-		return err
+	err := receive(ctx, exit, to, r)
+	shortfall := r.shortfall(vg.undelivered)
+	if err := errors.Join(err, to.close(err == nil && shortfall == nil, r)); err != nil {
+		return fmt.Errorf("account: %w", err)
 	}
-	r.meter(ctx, vg.vm)
-	return nil
+	// What the VM used would tell of a workload whose own figures are sealed.
+	if !r.Sealed {
+		r.meter(ctx, vg.vm)
+	}
+	return shortfall
 }
 
-func (vg *verifiedGuest) accountPlain(ctx context.Context, exit wire.Exit, r *Result) error {
+func (vg *verifiedGuest) accountPlain(ctx context.Context, exit wire.Exit, to *destination, r *Result) error {
 	var tree receipt.Listing
-	out := &outputs{dir: vg.job.OutDir, partial: exit.Outcome.CutShort(), failed: exit.Code != 0, warn: vg.Warn}
-	if c := vg.command; c != nil {
-		out.partial, out.failed = out.partial || c.Outcome.CutShort(), c.Code != 0
-	}
-	if out.dir != "" {
+	var unsaved error
+	r.Uncollected = exit.HasOutput && vg.job.OutDir == ""
+	if vg.job.wantsOutput() {
+		out := &outputs{name: ".", from: "/out", partial: wire.Outcome(r.Outcome).CutShort(), warn: vg.Warn}
+		write := func(wire.Entry, io.Reader) error { return nil }
+		if exit.HasOutput || vg.job.OutDir != "" {
+			dir, err := to.open()
+			if err == nil {
+				err = out.open(dir, cmp.Or(vg.job.OutDir, dir))
+			}
+			if err != nil {
+				return err
+			}
+			write = out.write
+		}
 		meter := meter{ctx: ctx, what: "receiving /out", report: vg.Progress}
-		err := vg.conn.ReceiveTree(vg.manifest.Limits.Disk, meter.visitor(wire.Listing(&tree, out.write)))
-		if r.Usage.OutputBytes = meter.done; err != nil {
+		err := vg.conn.ReceiveTree(vg.manifest.Limits.Disk, meter.visitor(wire.Listing(&tree, write)))
+		unsaved = out.finish()
+		if r.Usage.OutputBytes, r.LeftOut = meter.done, out.leftOut; err != nil {
 			return err
 		}
-	} else if r.Uncollected = exit.HasOutput; r.Uncollected && vg.mode != wire.Resume {
-		vg.Warn(uncollected)
 	}
 	var account wire.Account
 	if err := vg.conn.Receive(&account); err != nil {
@@ -100,27 +116,38 @@ func (vg *verifiedGuest) accountPlain(ctx context.Context, exit wire.Exit, r *Re
 		return errOtherAccount
 	}
 	r.Output = tree.Sum()
-	return errors.Join(out.finish(), vg.keepReceipt(ctx, account, signed, tree.Files(), r))
+	return errors.Join(unsaved, vg.keepReceipt(ctx, account, signed, tree.Files(), r))
 }
 
 // accountSealed saves the age stream, which gets its name only once it is signed for.
-func (vg *verifiedGuest) accountSealed(ctx context.Context, exit wire.Exit, r *Result) error {
-	to, commit := vg.job.Stdout, func() error { return nil }
-	if dir := vg.job.OutDir; dir != "" {
-		if err := os.MkdirAll(dir, 0o777); err != nil {
+func (vg *verifiedGuest) accountSealed(ctx context.Context, exit wire.Exit, to *destination, r *Result) error {
+	stream, commit := vg.job.Stdout, func() error { return nil }
+	if f, ok := stream.(interface{ Fd() uintptr }); ok && term.IsTerminal(int(f.Fd())) || vg.job.OutDir != "" {
+		stream = nil
+	}
+	r.Uncollected = stream == nil && vg.job.OutDir == ""
+	write := vg.outlet(wire.Stdout, stream)
+	if stream == nil && vg.job.wantsOutput() {
+		dir, err := to.open()
+		if err != nil {
 			return err
 		}
-		f, err := cache.Create(dir, 0o666)
+		f, err := cache.Create(dir, 0o600)
 		if err != nil {
 			return err
 		}
 		defer f.Discard()
-		to, commit = f, func() error { return f.Commit(filepath.Join(dir, receipt.SealedName)) }
-	} else if f, ok := to.(*os.File); to == nil || ok && term.IsTerminal(int(f.Fd())) {
-		to, r.Uncollected = nil, true
+		file := bufio.NewWriter(f) // which keeps its first error for Flush
+		write = func(data []byte) { _, _ = file.Write(data) }
+		commit = func() error {
+			if err := file.Flush(); err != nil {
+				return err
+			}
+			return f.Commit(filepath.Join(dir, receipt.SealedName))
+		}
 	}
 	sum := sha256.New()
-	account, err := vg.receiveSealed(to, sum, &r.Usage.OutputBytes)
+	account, err := vg.receiveSealed(write, sum, &r.Usage.OutputBytes)
 	if err != nil {
 		return err
 	}
@@ -134,7 +161,7 @@ func (vg *verifiedGuest) accountSealed(ctx context.Context, exit wire.Exit, r *R
 	return errors.Join(commit(), vg.keepReceipt(ctx, account, signed, nil, r))
 }
 
-func (vg *verifiedGuest) receiveSealed(to io.Writer, sum hash.Hash, size *int64) (account wire.Account, err error) {
+func (vg *verifiedGuest) receiveSealed(write func([]byte), sum hash.Hash, size *int64) (account wire.Account, err error) {
 	for limit := wire.MaxSealedOutput(vg.manifest.Limits.Disk); ; {
 		frame, err := vg.conn.Next()
 		switch {
@@ -147,9 +174,8 @@ func (vg *verifiedGuest) receiveSealed(to io.Writer, sum hash.Hash, size *int64)
 			return account, errors.New("the sealed output goes on past what the disk limit allows")
 		}
 		sum.Write(frame.Body)
-		if err := write(to, frame.Body, size); err != nil {
-			return account, err
-		}
+		write(frame.Body)
+		*size += int64(len(frame.Body))
 		vg.Progress("receiving the sealed output", *size, 0)
 	}
 }

@@ -39,6 +39,8 @@ type verifiedGuest struct {
 	simRoots []*x509.Certificate
 	// stdout and stderr hash what has been received of the two streams.
 	stdout, stderr hash.Hash
+	// undelivered is why one of the two streams could not be written.
+	undelivered error
 	// overdue says that the guest did not keep the timeout itself, and is waited for no longer.
 	overdue bool
 }
@@ -121,7 +123,7 @@ func (peer *peer) judge(ctx context.Context, r *Result) (*verifiedGuest, error) 
 
 // introduce gives the agent its manifest.
 func (vg *verifiedGuest) introduce(ctx context.Context) (err error) {
-	job := wire.Job{Manifest: vg.encoded, Mode: vg.mode, Disclosure: vg.disclosure, WantOutput: vg.job.OutDir != ""}
+	job := wire.Job{Manifest: vg.encoded, Mode: vg.mode, Disclosure: vg.disclosure, WantOutput: vg.job.wantsOutput()}
 	if o := vg.job.From; o != nil {
 		job.OwnerShare = o.stub.Share
 	}

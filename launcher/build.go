@@ -79,7 +79,7 @@ func (c *Client) BuildImage(ctx context.Context, b Build) (*Built, error) {
 			return built, err
 		}
 		x.Install = func(tar io.Writer) error {
-			job.Stdout = tar
+			job.Stdout, job.Discard = tar, true
 			result, err := c.Run(ctx, job)
 			built.Activity = result.Activity
 			return cmp.Or(err, installFailure(result))

@@ -34,5 +34,5 @@ func (c *Client) Check(ctx context.Context, job Job) (attest.Platform, *manifest
 		return "", nil, err
 	}
 	p.manifest.Image = manifest.Image{}
-	return job.Platform, p.manifest, checkOutDir(job.OutDir)
+	return job.Platform, p.manifest, checkWritable(job.OutDir)
 }

@@ -40,7 +40,7 @@ type plan struct {
 	owner      ed25519.PrivateKey
 	inputBytes int64
 	// command is how the one command of a pooled run ended.
-	command *wire.Exit
+	command *Result
 
 	// embedded is to hold secrets, and is nil if there are none. brokers are the others.
 	embedded *keys.Broker
@@ -76,9 +76,6 @@ func (c *Client) describe(ctx context.Context, job Job, mode wire.Mode, r *Resul
 		return nil, err
 	}
 	if err := p.checkHardware(); err != nil {
-		return nil, err
-	}
-	if err := checkOutDir(job.OutDir); err != nil {
 		return nil, err
 	}
 	if err := p.reachBrokers(ctx); err != nil {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"time"
 
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/launcher/host"
@@ -36,7 +37,7 @@ func (c *Client) detach(ctx context.Context, job Job, r *Result) (id string, err
 	if job.Stdin != nil || job.Terminal != nil {
 		return "", errors.New("a detached run has no stdin or terminal: pass its input with --in")
 	}
-	if job.OutDir != "" || job.Receipt {
+	if job.OutDir != "" || job.Receipt || job.Overwrite || job.Discard {
 		return "", errors.New("a detached run has no results yet: ask for /out and the receipt when you wait for it")
 	}
 	if err := c.checkKeeping(job); err != nil {
@@ -57,7 +58,12 @@ func (c *Client) detach(ctx context.Context, job Job, r *Result) (id string, err
 	if r.begin(nil); job.Started != nil {
 		job.Started(*r)
 	}
-	return vg.keep(ctx, r)
+	return vg.keep(ctx, r, func(e *wire.Expiry) error {
+		if err := vg.conn.Send(e); err != nil {
+			return err
+		}
+		return vg.conn.Receive(new(wire.Started))
+	})
 }
 
 // A Collection says where the results of a kept VM are to go. Its fields mean
@@ -65,19 +71,23 @@ func (c *Client) detach(ctx context.Context, job Job, r *Result) (id string, err
 type Collection struct {
 	Stdout, Stderr io.Writer
 	OutDir         string
+	Overwrite      bool
+	Discard        bool
 	Receipt        bool
+	// Force lets Finish end a sandbox whose /out is over a limit, and take what fits.
+	Force bool
 	// Started, if set, is called once the guest is verified, before any output.
 	Started func(Result)
 }
 
 func (to Collection) job() Job {
-	return Job{Stdout: to.Stdout, Stderr: to.Stderr, OutDir: to.OutDir, Receipt: to.Receipt, Started: to.Started}
+	return Job{Stdout: to.Stdout, Stderr: to.Stderr, OutDir: to.OutDir, Overwrite: to.Overwrite, Discard: to.Discard, Receipt: to.Receipt, Started: to.Started}
 }
 
 // Wait verifies a detached run's guest again, writes all its output from the
 // start, and returns as Run would have. It can be repeated, whether it failed or
 // not, until the caller has saved what it wants and calls [Client.Remove].
-// Cancelling ctx leaves the workload running.
+// With no OutDir, /out stays in the guest. Cancelling ctx leaves the workload running.
 func (c *Client) Wait(ctx context.Context, id string, to Collection) (*Result, error) {
 	r := newResult(Job{})
 	err := c.wait(ctx, id, to, r)
@@ -86,6 +96,7 @@ func (c *Client) Wait(ctx context.Context, id string, to Collection) (*Result, e
 }
 
 func (c *Client) wait(ctx context.Context, id string, to Collection, r *Result) (err error) {
+	to.Discard = true // only from this connection
 	vg, err := c.reopen(ctx, id, false, to.job(), r)
 	if err != nil {
 		return err
@@ -107,7 +118,7 @@ func (c *Client) reopen(ctx context.Context, id string, asSandbox bool, job Job,
 	if t.Sandbox && !asSandbox {
 		return nil, fmt.Errorf(`%s is a sandbox, which has no end to wait for: "cloister sandbox rm" collects its results`, id)
 	} else if !t.Sandbox && asSandbox {
-		return nil, fmt.Errorf(`%s is a detached run, which takes no commands: "cloister wait" collects its results`, id)
+		return nil, fmt.Errorf(`%s is a detached run, which takes no commands: "cloister wait" collects its results, and with --cancel drops them`, id)
 	}
 	*r = *t.Result
 	keeper, err := c.keeper()
@@ -118,12 +129,14 @@ func (c *Client) reopen(ctx context.Context, id string, asSandbox bool, job Job,
 	if err != nil {
 		return nil, err
 	}
-	if err := checkOutDir(job.OutDir); err != nil {
+	if err := c.checkDestination(p.job); err != nil {
 		return nil, err
 	}
 	// The ticket stays whatever the answer: a runner has no such VM for a wrong token either.
 	vm, err := keeper.Find(ctx, t.VM)
-	if err != nil {
+	if errors.Is(err, host.ErrNotFound) && t.HasExpired() {
+		return nil, fmt.Errorf("%s: its --ttl expired at %s, and %w", id, t.Expires.Local().Format(time.DateTime), err)
+	} else if err != nil {
 		return nil, fmt.Errorf("%s: %w", id, err)
 	}
 	held := p.hold(ctx, vm)

@@ -1,6 +1,7 @@
 package launcher
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -139,6 +140,7 @@ func (vg *verifiedGuest) forward(ctx context.Context) {
 func (vg *verifiedGuest) relay(window <-chan struct{}, usage *Usage) (exit wire.Exit, err error) {
 	// Only time spent waiting for the guest counts: a slow reader is not its fault.
 	limited, left := vg.job.Limits.Timeout > 0, vg.job.Limits.Timeout+timeoutGrace
+	stdout, stderr := vg.outlet(wire.Stdout, vg.job.Stdout), vg.outlet(wire.Stderr, vg.job.Stderr)
 	for {
 		began, lost := time.Now(), vg.link.outage()
 		if limited {
@@ -155,10 +157,12 @@ func (vg *verifiedGuest) relay(window <-chan struct{}, usage *Usage) (exit wire.
 		switch frame.Type {
 		case wire.Stdout:
 			vg.stdout.Write(frame.Body)
-			err = write(vg.job.Stdout, frame.Body, &usage.StdoutBytes)
+			stdout(frame.Body)
+			usage.StdoutBytes += int64(len(frame.Body))
 		case wire.Stderr:
 			vg.stderr.Write(frame.Body)
-			err = write(vg.job.Stderr, frame.Body, &usage.StderrBytes)
+			stderr(frame.Body)
+			usage.StderrBytes += int64(len(frame.Body))
 		case wire.Alive:
 		case wire.StdinTaken:
 			select {
@@ -169,17 +173,20 @@ func (vg *verifiedGuest) relay(window <-chan struct{}, usage *Usage) (exit wire.
 			err = frame.Decode(&exit)
 			return exit, err
 		}
-		if err != nil {
-			return exit, err
-		}
 	}
 }
 
-func write(w io.Writer, data []byte, count *int64) error {
-	*count += int64(len(data))
-	if w == nil {
-		return nil
+// outlet returns a function that writes to w until that fails. The run then goes on, so
+// that its other results are still delivered.
+func (vg *verifiedGuest) outlet(stream wire.Type, w io.Writer) func([]byte) {
+	return func(data []byte) {
+		if w == nil {
+			return
+		}
+		if _, err := w.Write(data); err != nil {
+			w, vg.undelivered = nil, cmp.Or(vg.undelivered, err)
+			// This must not wait: the agent may read no more until its output has been taken.
+			go func() { _ = vg.conn.Send(&wire.CloseStream{Stream: stream}) }()
+		}
 	}
-	_, err := w.Write(data)
-	return err
 }

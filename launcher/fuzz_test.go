@@ -35,8 +35,10 @@ func FuzzOutputs(f *testing.F) {
 		check(t, os.MkdirAll(out, 0o700))
 		check(t, os.Symlink(parent, filepath.Join(out, "mine")))
 		for _, entries := range []string{first, second} {
-			o := &outputs{dir: out, partial: partial, warn: func(string) {}}
+			o := &outputs{name: ".", merge: true, partial: partial, warn: func(string) {}}
+			check(t, o.open(out, out))
 			_ = wire.ReadTar(bytes.NewReader(fuzztest.Tar(entries)), 1<<20, o.write)
+			_ = o.finish()
 		}
 		check(t, filepath.WalkDir(top, func(name string, d fs.DirEntry, err error) error {
 			if !strings.HasPrefix(parent+"/", name+"/") && !strings.HasPrefix(name+"/", out+"/") {

@@ -36,13 +36,22 @@ type Job struct {
 	From    *Origin
 	Inputs  []Input
 	Secrets []Secret
-	// OutDir receives /out, and is created if need be. If empty, /out is discarded.
+	// OutDir receives /out. It must be an empty folder, or else is made as one that only
+	// this user can enter. With no OutDir, output goes to a new folder in Client.Unclaimed.
 	OutDir string
+	// Overwrite lets a job that succeeds replace all that OutDir holds. The output of
+	// one that fails goes to a new folder beside it.
+	Overwrite bool
+	// Protected names files that Overwrite must never replace, as it never does an input.
+	Protected []string
+	// Discard drops the output of a job that has no OutDir.
+	Discard bool
 	// Labels go into the manifest. The workload does not see them.
 	Labels map[string]string
 	Limits Limits
-	// TTL is how long a VM is kept that outlives this process. It defaults to
-	// DefaultTTL more than the timeout. Run ignores it.
+	// TTL ends the workload of a VM that outlives this process. Its output can be
+	// collected for CollectionTime more. A sandbox's defaults to DefaultTTL more than
+	// the timeout, and a detached run's is as long as its runner allows. Run ignores it.
 	TTL time.Duration
 	// Standby stops a sandbox that has been idle for so long, until its next use.
 	// Zero means never. Only Start heeds it.
@@ -64,6 +73,7 @@ type Job struct {
 	// it that is still blocked when the workload ends.
 	Stdin io.Reader
 	// Stdout and Stderr get the workload's streams, from one goroutine. Nil discards.
+	// After a failed write the workload finds that stream closed, as in a pipeline.
 	Stdout, Stderr io.Writer
 	// Terminal, if set, makes the job interactive and gives it a pseudo-terminal,
 	// all of whose output goes to Stdout.

@@ -19,8 +19,15 @@ import (
 	"github.com/cloister/cloister/policies"
 )
 
-// DefaultTTL is how long a VM is kept, on top of its job's timeout.
-const DefaultTTL = 24 * time.Hour
+const (
+	// DefaultTTL is how long a sandbox lasts, on top of its job's timeout.
+	DefaultTTL = 24 * time.Hour
+	// CollectionTime is how long a VM that has output stays after its TTL, as far as
+	// its runner allows.
+	CollectionTime = 24 * time.Hour
+
+	forever = 100 * 365 * 24 * time.Hour
+)
 
 const (
 	ticketVersion = 1
@@ -37,12 +44,22 @@ type Kept struct {
 	Command   []string          `json:"command,omitempty"`
 	Labels    map[string]string `json:"labels,omitempty"`
 	Created   time.Time         `json:"created"`
-	Expires   time.Time         `json:"expires"`
+	// Expires is when its workload is ended, and KeptUntil when the VM is, with any
+	// output that it still has. Both are zero if there is no such time.
+	Expires   time.Time `json:"expires,omitzero"`
+	KeptUntil time.Time `json:"kept_until,omitzero"`
+	// Protected has the paths of its inputs and of Job.Protected.
+	Protected []string `json:"protected,omitempty"`
 	// Runner is the Client.RunnerName of whoever started it.
 	Runner string `json:"runner,omitempty"`
 	// State is empty, unless the caller fills in what [Client.State] says.
 	State host.State `json:"state,omitempty"`
 }
+
+// HasExpired reports whether, by this machine's clock, k's workload has been ended.
+func (k Kept) HasExpired() bool { return !k.Expires.IsZero() && time.Until(k.Expires) <= 0 }
+
+func (k Kept) isOver() bool { return k.HasExpired() && time.Until(k.KeptUntil) <= 0 }
 
 // A ticket is all that an owner needs to return to a guest. Whoever has it is the owner.
 type ticket struct {
@@ -84,7 +101,7 @@ func (c *Client) Kept() ([]Kept, error) {
 	}
 	all := []Kept{}
 	for _, t := range tickets {
-		if time.Until(t.Expires) > 0 {
+		if !t.isOver() {
 			all = append(all, t.Kept)
 		}
 	}
@@ -133,8 +150,9 @@ func (c *Client) keeper() (host.Keeper, error) {
 	return keeper, nil
 }
 
-// keep asks the runner to hold the VM, and writes down how to return to it.
-func (vg *verifiedGuest) keep(ctx context.Context, r *Result) (id string, err error) {
+// keep asks the runner to hold the VM, has tell give the agent its expiry, and writes
+// down how to return to it.
+func (vg *verifiedGuest) keep(ctx context.Context, r *Result, tell func(*wire.Expiry) error) (id string, err error) {
 	keeper, err := vg.keeper()
 	if err == nil {
 		err = os.MkdirAll(vg.Dirs.tickets().dir, 0o700)
@@ -144,23 +162,49 @@ func (vg *verifiedGuest) keep(ctx context.Context, r *Result) (id string, err er
 	}
 	raw := make([]byte, idBytes)
 	_, _ = rand.Read(raw) // documented never to fail
-	ttl, now := cmp.Or(vg.job.TTL, DefaultTTL+vg.job.Limits.Timeout), time.Now().UTC().Truncate(time.Second)
+	now := time.Now().UTC().Truncate(time.Second)
 	t := ticket{
 		Version: ticketVersion, Manifest: vg.encoded, Disclosure: vg.disclosure, OwnerSeed: manifest.Bytes32(vg.owner.Seed()),
 		Guest: vg.keys, Policy: vg.policy, Choices: vg.choices, Result: r,
 		Kept: Kept{
 			ID: hex.EncodeToString(raw), Sandbox: vg.mode == wire.Sandbox, Platform: vg.job.Platform, Simulated: vg.job.Platform.Simulated(),
-			Command: vg.job.Command, Labels: vg.job.Labels, Created: now, Expires: now.Add(ttl), Runner: vg.RunnerName,
+			Command: vg.job.Command, Labels: vg.job.Labels, Created: now, Protected: vg.job.protected(), Runner: vg.RunnerName,
 		},
 	}
-	if t.VM, err = keeper.Keep(ctx, vg.vm, ttl); err != nil {
+	var ttl, kept time.Duration
+	if t.VM, ttl, kept, err = vg.reserve(ctx, keeper); err != nil {
 		return "", err
 	}
-	if err := vg.Dirs.tickets().write(t.ID, t); err != nil {
+	if ttl > 0 {
+		t.Expires, t.KeptUntil = now.Add(ttl), now.Add(kept)
+	}
+	if err = tell(&wire.Expiry{AfterMS: (ttl + time.Millisecond - 1).Milliseconds()}); err == nil {
+		err = vg.Dirs.tickets().write(t.ID, t)
+	}
+	if err != nil {
 		return "", errors.Join(err, keeper.Remove(context.WithoutCancel(ctx), t.VM))
 	}
 	vg.forgetEnded(ctx, keeper)
 	return t.ID, nil
+}
+
+// reserve has keeper hold the VM. It returns the time after which the workload is to be
+// ended, or zero for never, and the longer time after which the runner ends the VM.
+func (vg *verifiedGuest) reserve(ctx context.Context, keeper host.Keeper) (id string, ttl, kept time.Duration, err error) {
+	if ttl = vg.job.TTL; ttl == 0 && vg.mode == wire.Sandbox {
+		ttl = DefaultTTL + min(vg.job.Limits.Timeout, forever)
+	}
+	kept = min(cmp.Or(ttl, forever), forever) + CollectionTime
+	id, err = keeper.Keep(ctx, vg.vm, kept)
+	limit, limited := errors.AsType[*host.KeepLimitError](err)
+	if !limited {
+		return id, ttl, kept, err
+	}
+	// What the job asks for outright is refused, and not cut short.
+	kept = max(limit.Longest, vg.job.TTL, vg.job.Limits.Timeout)
+	id, err = keeper.Keep(ctx, vg.vm, kept)
+	// A twentieth stays for collecting the output.
+	return id, min(cmp.Or(ttl, kept), kept-kept/20), kept, err
 }
 
 // forgetEnded removes the tickets of keeper's VMs that ended by themselves. A ticket is
@@ -171,7 +215,7 @@ func (c *Client) forgetEnded(ctx context.Context, keeper host.Keeper) {
 	tickets := c.Dirs.tickets()
 	for _, id := range tickets.olderThan(DefaultTTL) {
 		t, err := tickets.read(id)
-		if err != nil || t.Runner != c.RunnerName || time.Until(t.Expires) > 0 {
+		if err != nil || t.Runner != c.RunnerName || !t.HasExpired() {
 			continue
 		}
 		if vm, err := keeper.Find(ctx, t.VM); err == nil {
@@ -203,7 +247,7 @@ func (t *ticket) plan(c *Client, job Job) (*plan, error) {
 	if err != nil {
 		return nil, err
 	}
-	job.Platform, job.Policy, job.Recipients = t.Platform, t.Policy, m.Recipients
+	job.Platform, job.Policy, job.Recipients, job.Protected = t.Platform, t.Policy, m.Recipients, t.Protected
 	job.Limits.Timeout = time.Duration(m.Limits.TimeoutMS) * time.Millisecond
 	p := &plan{
 		Client: c, job: job, mode: wire.Resume, policy: t.Policy, pinned: &t.Guest, choices: t.Choices,

@@ -1,6 +1,8 @@
 package launcher
 
 import (
+	"cmp"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -8,131 +10,144 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"slices"
 	"strings"
+	"syscall"
+	"time"
 
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/launcher/internal/cache"
 )
 
-const (
-	// partialSuffix marks the files of a workload that was killed, perhaps in mid-write.
-	partialSuffix = ".partial"
-	maxWarnings   = 10
-)
+// maxLeftOut bounds the entries that are named as left out.
+const maxLeftOut = 10
 
-// checkOutDir finds out before the run that its results could not be kept. It
-// creates nothing, so that a refused run leaves nothing.
-func checkOutDir(dir string) error {
-	if dir == "" {
-		return nil
-	}
-	existing := filepath.Clean(dir)
-	info, err := os.Stat(existing)
-	for errors.Is(err, fs.ErrNotExist) && filepath.Dir(existing) != existing {
-		existing = filepath.Dir(existing)
-		info, err = os.Stat(existing)
-	}
-	if err == nil && !info.IsDir() {
-		err = errors.New("it is not a folder")
-	}
-	if err == nil {
-		var probe *cache.File
-		if probe, err = cache.Create(existing, 0o600); err == nil {
-			probe.Discard()
-			return nil
-		}
-	}
-	if cause, ok := errors.AsType[*fs.PathError](err); ok {
-		err = cause.Err
-	}
-	return fmt.Errorf("cannot write results to %q: %w", dir, err)
-}
-
-// outputs writes a hostile tree below dir.
+// outputs writes a hostile tree into a folder. The caller must call open, and finish.
 //
-// Paths are safe to use as they are because of two rules. wire.ReceiveTree gives
-// an entry only after its folder. And a folder is accepted only as a real one,
-// which nothing here ever replaces, so no link is followed, old or new.
+// No link is followed, old or new: wire.ReceiveTree gives an entry only after its
+// folder, a folder is accepted only as a real one, and links are made last.
 type outputs struct {
-	dir string
-	// partial says that the workload was killed, and failed that it gave up.
-	partial, failed bool
-	warn            func(string)
+	// name is that of the tree's root within the folder, or ".". from is its path in the guest.
+	name, from string
+	// partial says that the workload was killed, perhaps in mid-write.
+	partial bool
+	// merge lets files replace those that are there, and folders be added to.
+	merge bool
+	warn  func(string)
+
+	root *os.Root
+	// exposed holds the folders that other users can enter. What goes into one is made private.
+	exposed        map[string]bool
+	tree           wire.Links
+	links, folders []wire.Entry
 
 	files, skipped int
+	leftOut        []string
 	lost           string // the latest entry that could not be written
 	err            error  // why the first such could not
 }
 
+// open starts to write into dir, whose entries will end up in the folder final.
+func (o *outputs) open(dir, final string) (err error) {
+	info, err := os.Stat(final)
+	o.exposed = map[string]bool{".": err != nil || isExposed(info)}
+	o.root, err = os.OpenRoot(dir)
+	return err
+}
+
+func isExposed(folder fs.FileInfo) bool { return folder.Mode().Perm()&0o011 != 0 }
+
 func (o *outputs) write(e wire.Entry, content io.Reader) error {
-	if e.Path == "." {
+	if e.Path == "." && o.name == "." {
 		if e.Kind != manifest.Folder {
-			return errors.New("/out is not a folder")
+			return fmt.Errorf("%s is not a folder", o.from)
 		}
-		return os.MkdirAll(o.dir, 0o777)
+		return nil
 	}
-	if o.lost != "" && strings.HasPrefix(e.Path, o.lost+"/") {
+	if o.lost == "." || o.lost != "" && strings.HasPrefix(e.Path, o.lost+"/") {
 		return nil
 	}
 	// One file in the way is no reason to lose the rest.
-	if err := o.create(e, content); err != nil {
-		o.lost = e.Path
-		if o.err == nil {
-			o.err = fmt.Errorf("could not save %q: %w", "/out/"+e.Path, err)
-		}
-	}
+	o.note(e, o.create(e, content))
 	return nil
+}
+
+func (o *outputs) note(e wire.Entry, err error) {
+	if err != nil {
+		o.lost, o.err = e.Path, cmp.Or(o.err, fmt.Errorf("could not save %.300q: %w", path.Join(o.from, e.Path), withoutPath(err)))
+	}
+}
+
+// withoutPath returns the cause of a failed operation on a file, for a message that names the file itself.
+func withoutPath(err error) error {
+	if cause, ok := errors.AsType[*fs.PathError](err); ok {
+		return cause.Err
+	}
+	return err
 }
 
 func (o *outputs) create(e wire.Entry, content io.Reader) error {
-	local := filepath.FromSlash(e.Path)
-	// Windows has more ways to leave a folder than Linux.
-	if !filepath.IsLocal(local) || filepath.Separator != '/' && strings.ContainsRune(e.Path, filepath.Separator) {
-		return errors.New("its name is not allowed on this system")
-	}
-	name := filepath.Join(o.dir, local)
-	if o.partial && e.Kind != manifest.Folder {
-		name += partialSuffix
-	}
-	switch e.Kind {
-	case wire.Skipped:
+	if e.Kind == wire.Skipped {
 		o.skip(e, e.Target)
 		return nil
+	}
+	// Windows has more ways to leave a folder than Linux.
+	if !filepath.IsLocal(filepath.FromSlash(e.Path)) || filepath.Separator != '/' && strings.ContainsRune(e.Path, filepath.Separator) {
+		return errors.New("its name is not allowed on this system")
+	}
+	if o.partial && e.Kind != manifest.Folder {
+		e.Path = wire.PartialName(e.Path)
+	}
+	if o.exposed[path.Dir(o.at(e))] {
+		e.Mode &= 0o700
+	}
+	switch e.Kind {
 	case manifest.Folder:
-		return makeFolder(name)
+		// No link is added, so none may be climbed out of: a later copy could change where it leads.
+		o.tree.Add(e)
+		return o.makeFolder(e)
 	case manifest.Link:
-		if !o.staysInside(e) {
-			o.skip(e, "it is a link that could lead outside")
-			return nil
-		}
-		if info, err := os.Lstat(name); err == nil && !info.IsDir() {
-			_ = os.Remove(name)
-		}
-		return os.Symlink(e.Target, name)
+		o.links = append(o.links, e)
+		return nil
 	}
 	o.files++
-	return writeWhole(name, e.Kind == manifest.Executable, content)
+	return o.writeWhole(e, content)
 }
 
-func makeFolder(name string) error {
-	err := os.Mkdir(name, 0o777)
-	if !errors.Is(err, fs.ErrExist) {
-		return err
-	}
-	if info, err := os.Lstat(name); err != nil || !info.IsDir() {
-		return fmt.Errorf("%q is in the way, and is not a folder", name)
+// at returns e's path within o.root.
+func (o *outputs) at(e wire.Entry) string { return path.Join(o.name, e.Path) }
+
+// makeRoom fails if e would replace what it may not. On a file system that ignores
+// case, that can be an earlier entry.
+func (o *outputs) makeRoom(e wire.Entry) error {
+	if info, err := o.root.Lstat(o.at(e)); err == nil && (!o.merge || info.Mode().Type()&^fs.ModeSymlink != 0) {
+		return errInTheWay
 	}
 	return nil
 }
 
-// writeWhole gives a file its name only when all of it has arrived.
-func writeWhole(name string, executable bool, content io.Reader) error {
-	mode := fs.FileMode(0o666)
-	if executable {
-		mode = 0o777
+var errInTheWay = errors.New("something of that name is in the way")
+
+func (o *outputs) makeFolder(e wire.Entry) error {
+	name := o.at(e)
+	err := o.root.Mkdir(name, 0o700)
+	if err == nil {
+		o.folders = append(o.folders, e)
+	} else if info, statErr := o.root.Lstat(name); statErr == nil {
+		// A root that exists has been found to be empty.
+		if !info.IsDir() || !o.merge && e.Path != "." {
+			return errInTheWay
+		}
+		o.exposed[name], err = o.exposed[path.Dir(name)] && isExposed(info), nil
 	}
-	f, err := cache.Create(filepath.Dir(name), mode)
+	return err
+}
+
+// writeWhole gives a file its name only when all of it has arrived. It is written at the
+// top of the folder, since its own path may be too long for the system to take at once.
+func (o *outputs) writeWhole(e wire.Entry, content io.Reader) error {
+	f, err := cache.Create(o.root.Name(), 0o600)
 	if err != nil {
 		return err
 	}
@@ -140,47 +155,76 @@ func writeWhole(name string, executable bool, content io.Reader) error {
 	if _, err := io.Copy(f, content); err != nil {
 		return err
 	}
-	return f.Commit(name)
+	draft := draftPrefix + rand.Text()
+	if err := f.Commit(filepath.Join(o.root.Name(), draft)); err != nil {
+		return err
+	}
+	o.setAttributes(draft, e.Mode|0o400, e.ModTime)
+	if err = o.makeRoom(e); err == nil {
+		err = o.root.Rename(draft, o.at(e))
+	}
+	if err != nil {
+		_ = o.root.Remove(draft)
+	}
+	return err
 }
 
-// staysInside allows ".." only at the start of a target, where it climbs real
-// folders. After a name, which may be a link, there is no telling where it goes.
-func (o *outputs) staysInside(link wire.Entry) bool {
-	named := false
-	for part := range strings.SplitSeq(link.Target, "/") {
-		if part == ".." && named {
-			return false
+// setAttributes ignores errors, which mean that the file system has no such attributes.
+// The caller must leave the user the right to read.
+func (o *outputs) setAttributes(name string, mode fs.FileMode, modified time.Time) {
+	_, _ = o.root.Chtimes(name, time.Time{}, modified), o.root.Chmod(name, mode)
+}
+
+func (o *outputs) makeLinks() {
+	const outside = "it is a link that could lead outside"
+	var made []wire.Entry
+	for _, e := range o.links {
+		if filepath.Separator != '/' || o.tree.Leaves(e) {
+			o.skip(e, outside)
+			continue
 		}
-		named = named || part != ".." && part != "." && part != ""
-	}
-	target := path.Join(path.Dir(link.Path), link.Target)
-	if path.IsAbs(link.Target) || filepath.Separator != '/' || target != "." && !wire.IsLocal(target) {
-		return false
+		err := o.makeRoom(e)
+		if err == nil {
+			_ = o.root.Remove(o.at(e)) // if that fails, so does Symlink
+			err = o.root.Symlink(e.Target, o.at(e))
+		}
+		if o.note(e, err); err == nil {
+			made = append(made, e)
+		}
 	}
 	// The folder may hold links of the user's own, which can lead anywhere.
-	root, err := os.OpenRoot(o.dir)
-	if err != nil {
-		return false
+	for _, e := range made {
+		_, err := o.root.Stat(o.at(e))
+		if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, syscall.ENOTDIR) && !errors.Is(err, syscall.ELOOP) {
+			o.note(e, o.root.Remove(o.at(e)))
+			o.skip(e, outside)
+		}
 	}
-	defer func() { _ = root.Close() }()
-	_, err = root.Stat(target)
-	return err == nil || errors.Is(err, fs.ErrNotExist)
 }
 
 func (o *outputs) skip(e wire.Entry, reason string) {
-	if o.skipped++; o.skipped <= maxWarnings {
-		o.warn(fmt.Sprintf("%.200q is left out: %.100s", "/out/"+e.Path, reason))
+	if o.skipped++; o.skipped <= maxLeftOut {
+		o.leftOut = append(o.leftOut, fmt.Sprintf("%.200q is left out: %.100s", path.Join(o.from, e.Path), reason))
 	}
 }
 
+// finish returns why an entry could not be saved. Those that must not be are in leftOut.
 func (o *outputs) finish() error {
-	if o.skipped > maxWarnings {
-		o.warn(fmt.Sprintf("%d more entries of /out are left out", o.skipped-maxWarnings))
+	if o.root == nil {
+		return nil
+	}
+	o.makeLinks()
+	for _, e := range slices.Backward(o.folders) {
+		o.setAttributes(o.at(e), e.Mode|0o500, e.ModTime)
+	}
+	if o.skipped > maxLeftOut {
+		o.leftOut = append(o.leftOut, fmt.Sprintf("%d more entries are left out", o.skipped-maxLeftOut))
+	}
+	for _, message := range o.leftOut {
+		o.warn(message)
 	}
 	if o.partial && o.files > 0 {
-		o.warn(fmt.Sprintf("the workload did not finish, so its files in %q end in %q", o.dir, partialSuffix))
-	} else if o.failed && o.files > 0 {
-		o.warn(fmt.Sprintf("the workload failed, so its files in %q may be incomplete", o.dir))
+		o.warn(`the workload did not finish, so the names of its files end in ".partial"`)
 	}
-	return o.err
+	return errors.Join(o.err, o.root.Close())
 }

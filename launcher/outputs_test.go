@@ -10,6 +10,7 @@ import (
 	"strings"
 	"testing"
 	"testing/iotest"
+	"time"
 
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/guest/wire"
@@ -22,10 +23,13 @@ func check(t *testing.T, err error) {
 	}
 }
 
-// save writes entries such as "a/", "a/b" and "a/c -> b" as a guest's /out.
-func save(t *testing.T, o *outputs, entries ...string) (warnings []string, err error) {
+var written = time.Date(2020, 2, 3, 4, 5, 6, 7, time.UTC)
+
+// save writes entries such as "a/", "a/b" and "a/c -> b" into dir, as a guest's /out.
+func save(t *testing.T, dir string, o outputs, entries ...string) (warnings []string, err error) {
 	t.Helper()
-	o.warn = func(message string) { warnings = append(warnings, message) }
+	o.name, o.warn = ".", func(message string) { warnings = append(warnings, message) }
+	check(t, o.open(dir, dir))
 	for _, text := range append([]string{"./"}, entries...) {
 		e := wire.Entry{Kind: manifest.File, Path: text}
 		if name, target, ok := strings.Cut(text, " -> "); ok {
@@ -33,6 +37,7 @@ func save(t *testing.T, o *outputs, entries ...string) (warnings []string, err e
 		} else if name, ok := strings.CutSuffix(text, "/"); ok {
 			e = wire.Entry{Kind: manifest.Folder, Path: name}
 		}
+		e.Mode, e.ModTime = map[manifest.Kind]fs.FileMode{manifest.File: 0o664, manifest.Folder: 0o755}[e.Kind], written
 		check(t, o.write(e, strings.NewReader("from the guest")))
 	}
 	err = o.finish()
@@ -50,14 +55,14 @@ func list(t *testing.T, dir string) (names []string) {
 
 func TestLinksStayInside(t *testing.T) {
 	for target, kept := range map[string]bool{
-		"file": true, "./sub/file": true, "../file": true, "..": true, "../d/../d/file": false,
+		"file": true, "./sub/file": true, "../file": true, "..": true, "../d/../d/file": true,
 		"/etc/passwd": false, "../..": false, "../../secret": false,
 		"up/../secret":   false, // looks inside, but up is a link
 		"../mine/secret": false, // by way of the user's own link
 	} {
 		dir := t.TempDir()
 		check(t, os.Symlink(t.TempDir(), filepath.Join(dir, "mine")))
-		warnings, err := save(t, &outputs{dir: dir}, "d/", "d/up -> ..", "d/z -> "+target)
+		warnings, err := save(t, dir, outputs{merge: true}, "d/", "d/up -> ..", "d/z -> "+target)
 		check(t, err)
 		got, _ := os.Readlink(filepath.Join(dir, "d/z"))
 		if (got == target) != kept || (len(warnings) == 0) != kept {
@@ -73,7 +78,7 @@ func TestNothingIsWrittenThroughALinkAlreadyThere(t *testing.T) {
 		os.WriteFile(victim, []byte("untouched"), 0o644), os.Symlink(outside, filepath.Join(dir, "folder")),
 		os.Symlink(victim, filepath.Join(dir, "soft")), os.Link(victim, filepath.Join(dir, "hard")),
 	))
-	_, err := save(t, &outputs{dir: dir}, "folder/", "folder/sub/", "folder/victim", "hard", "soft")
+	_, err := save(t, dir, outputs{merge: true}, "folder/", "folder/sub/", "folder/victim", "hard", "soft")
 	if err == nil || !strings.Contains(err.Error(), "is in the way") {
 		t.Errorf("got %v", err)
 	}
@@ -90,7 +95,8 @@ func TestNothingIsWrittenThroughALinkAlreadyThere(t *testing.T) {
 func TestAFileCutShortNeverAppears(t *testing.T) {
 	dir := t.TempDir()
 	check(t, os.WriteFile(filepath.Join(dir, "old"), []byte("yesterday's"), 0o644))
-	o := &outputs{dir: dir}
+	o := &outputs{name: ".", merge: true}
+	check(t, o.open(dir, dir))
 	for _, name := range []string{"new", "old"} {
 		check(t, o.write(wire.Entry{Kind: manifest.File, Path: name}, io.MultiReader(strings.NewReader("half"), iotest.ErrReader(errGuestGone))))
 	}
@@ -102,15 +108,69 @@ func TestAFileCutShortNeverAppears(t *testing.T) {
 
 func TestAKilledWorkloadsFilesAreMarked(t *testing.T) {
 	dir := t.TempDir()
-	warnings, err := save(t, &outputs{dir: dir, partial: true}, "a/", "a/rows.csv", "b -> a/rows.csv.partial")
+	warnings, err := save(t, dir, outputs{partial: true}, "a/", "a/rows.csv", "b -> a/rows.csv.partial")
 	if want := []string{"a", "a/rows.csv.partial", "b.partial"}; err != nil || !slices.Equal(list(t, dir), want) || len(warnings) != 1 {
 		t.Errorf("got %q, %q, %v; want %q and a warning", list(t, dir), warnings, err, want)
 	}
 }
 
 func TestWarningsAreBounded(t *testing.T) {
-	warnings, err := save(t, &outputs{dir: t.TempDir()}, slices.Repeat([]string{"\x1b[2J -> /"}, 1000)...)
-	if err != nil || len(warnings) != maxWarnings+1 || strings.Contains(warnings[0], "\x1b") || !strings.HasPrefix(warnings[maxWarnings], "990 more") {
+	warnings, err := save(t, t.TempDir(), outputs{}, slices.Repeat([]string{"\x1b[2J -> /"}, 1000)...)
+	if err != nil || len(warnings) != maxLeftOut+1 || strings.Contains(warnings[0], "\x1b") || !strings.HasPrefix(warnings[maxLeftOut], "990 more") {
 		t.Errorf("got %q, %v", warnings, err)
+	}
+}
+
+func TestMarkingALinkDoesNotLeadAnotherOutside(t *testing.T) {
+	dir := t.TempDir()
+	// Once marked, "u" has the name through which "z" climbs.
+	_, err := save(t, dir, outputs{partial: true}, "a/", "a/b/", "u -> .", "u.partial -> a/b", "z -> u.partial/../secret")
+	if _, statErr := os.Lstat(filepath.Join(dir, "z.partial")); err != nil || statErr == nil {
+		t.Errorf("got %q, %v", list(t, dir), err)
+	}
+}
+
+func TestLongNamesAndPathsAreDelivered(t *testing.T) {
+	dir, long := filepath.Join(t.TempDir(), strings.Repeat("o", 200)), strings.Repeat("n", 255)
+	check(t, os.Mkdir(dir, 0o700))
+	var entries []string
+	for depth := 1; depth <= 15; depth++ {
+		entries = append(entries, strings.Repeat(long+"/", depth))
+	}
+	deep := entries[14] + strings.Repeat("f", 150)
+	_, err := save(t, dir, outputs{partial: true}, append(entries, deep, "o"+long[1:], "o"+long[2:]+"x")...)
+	check(t, err)
+	root, err := os.OpenRoot(dir)
+	check(t, err)
+	defer func() { _ = root.Close() }()
+	top, _ := filepath.Glob(filepath.Join(dir, "o*.partial"))
+	if _, err := root.Stat(deep + ".partial"); err != nil || len(top) != 2 {
+		t.Errorf("the deep file: %v; the long names: %q", withoutPath(err), top)
+	}
+}
+
+func TestResultsKeepTheirAttributesAndArePrivate(t *testing.T) {
+	for folder, want := range map[fs.FileMode][3]fs.FileMode{0o700: {0o755, 0o664, 0o664}, 0o755: {0o700, 0o664, 0o600}} {
+		dir := t.TempDir()
+		check(t, os.Chmod(dir, folder))
+		_, err := save(t, dir, outputs{}, "d/", "d/inner", "top")
+		check(t, err)
+		for i, name := range []string{"d", "d/inner", "top"} {
+			info, err := os.Stat(filepath.Join(dir, name))
+			if check(t, err); info.Mode().Perm() != want[i] || !info.ModTime().Equal(written) {
+				t.Errorf("in a folder of mode %o, %s has %v and %v", folder, name, info.Mode(), info.ModTime())
+			}
+		}
+	}
+}
+
+func TestNothingIsReplacedOrAddedToUnasked(t *testing.T) {
+	dir := t.TempDir()
+	check(t, errors.Join(os.Mkdir(filepath.Join(dir, ".git"), 0o755), os.WriteFile(filepath.Join(dir, "a"), nil, 0o644), os.WriteFile(filepath.Join(dir, "b"), nil, 0o644)))
+	_, err := save(t, dir, outputs{}, ".git/", ".git/hook", "a", "b -> new", "new")
+	a, _ := os.ReadFile(filepath.Join(dir, "a"))
+	b, _ := os.ReadFile(filepath.Join(dir, "b"))
+	if !errors.Is(err, errInTheWay) || len(a)+len(b) > 0 || !slices.Equal(list(t, dir), []string{".git", "a", "b", "new"}) {
+		t.Errorf("got %v, and %q with %q and %q", err, list(t, dir), a, b)
 	}
 }

@@ -81,7 +81,7 @@ func sandboxShape(job Job) (Job, error) {
 		return job, unpooled("a sandbox's variables are part of its manifest")
 	case len(job.Command) > 0 && len(job.Inputs) > 0:
 		return job, unpooled("its command would start before its inputs had arrived")
-	case job.Stdin != nil || job.Terminal != nil || job.OutDir != "" || job.Receipt:
+	case job.Stdin != nil || job.Terminal != nil || job.OutDir != "" || job.Overwrite || job.Discard || job.Receipt:
 		return job, unpooled("it asks for what a sandbox does not take")
 	}
 	job.Inputs, job.Receipt = nil, true
@@ -100,6 +100,7 @@ func (c *Client) draw(ctx context.Context, job *Job, shape func(Job) (Job, error
 	if err != nil {
 		return nil, err
 	}
+	whole.job.Protected = job.protected() // the pool's shape has no inputs
 	s, err := whole.openPooled(ctx, shape, r)
 	if why, ok := errors.AsType[unpooled](err); ok {
 		whole.Warn("the job gets a VM of its own, and none from a pool: " + string(why))
@@ -203,21 +204,16 @@ func (s *Sandbox) runSteps(ctx context.Context, job Job, r *Result) error {
 		Terminal: job.Terminal, Signals: job.Signals, Started: job.Started, Ended: job.Ended, entrypoint: true,
 	})
 	r.Usage.StdoutBytes, r.Usage.StderrBytes = ran.Usage.StdoutBytes, ran.Usage.StderrBytes
-	if err != nil {
+	if err != nil && !errors.Is(err, ErrIncomplete) {
 		return fmt.Errorf("execute: %w", err)
 	}
 
 	r.begin(&r.Phases.Account)
-	s.vg.command = &wire.Exit{Outcome: wire.Outcome(ran.Outcome), Code: uint8(ran.ExitStatus)}
-	end, err := s.Finish(ctx, Collection{OutDir: job.OutDir, Receipt: job.Receipt})
-	// The end has an outcome of its own only if /out passed its limit.
-	if ran.Outcome != Exited && ran.Outcome != Signaled {
-		end.Outcome, end.ExitStatus, end.Detail = ran.Outcome, ran.ExitStatus, ran.Detail
-	}
+	s.vg.command, s.vg.undelivered = ran, err
+	end := new(s.result)
+	err = s.finish(ctx, Job{OutDir: job.OutDir, Overwrite: job.Overwrite, Discard: job.Discard, Receipt: job.Receipt}, true, end)
 	end.Usage.StdoutBytes, end.Usage.StderrBytes = r.Usage.StdoutBytes, r.Usage.StderrBytes
 	end.Phases, end.phase, end.since = r.Phases, r.phase, r.since
-	if *r = *end; r.Uncollected {
-		s.vg.Warn(uncollected)
-	}
+	*r = *end
 	return err
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"syscall"
 	"time"
 
@@ -21,7 +22,7 @@ import (
 // An Outcome says how a run ended.
 type Outcome string
 
-// The outcomes. Only the last three come with an error.
+// The outcomes. The last four come with an error.
 const (
 	Exited       Outcome = "exited"
 	Signaled     Outcome = "signaled"
@@ -30,21 +31,28 @@ const (
 	OutputLimit  Outcome = "output_limit"
 	CPULimit     Outcome = "cpu_limit"
 	ProcessLimit Outcome = "process_limit"
+	// Expired says that Job.TTL ended the workload.
+	Expired Outcome = "expired"
 	// Finished is that of a long-lived sandbox, whose commands each had their own.
 	Finished      Outcome = "finished"
 	NotFound      Outcome = "not_found"
 	CannotExecute Outcome = "cannot_execute"
 	// Sealed stands for an outcome that only the recipients can read. Its exit
 	// status is 0 if the workload's was, and otherwise 1.
-	Sealed   Outcome = "sealed"
-	Refused  Outcome = "refused"
-	Canceled Outcome = "canceled"
-	Failed   Outcome = "failed"
+	Sealed Outcome = "sealed"
+	// Withheld is Sealed, where even success is for the recipients alone to learn.
+	// Its exit status is 0.
+	Withheld Outcome = "withheld"
+	// Incomplete says that the workload succeeded, and some of its output was not delivered.
+	Incomplete Outcome = "incomplete"
+	Refused    Outcome = "refused"
+	Canceled   Outcome = "canceled"
+	Failed     Outcome = "failed"
 )
 
 var exitStatuses = map[Outcome]int{
 	Refused: 123, TimedOut: 124, Failed: 125, CannotExecute: 126, NotFound: 127, Canceled: 130,
-	CPULimit: 124, OutOfMemory: 137, OutputLimit: 137, ProcessLimit: 137,
+	Expired: 124, CPULimit: 124, OutOfMemory: 137, OutputLimit: 137, ProcessLimit: 137,
 }
 
 // ResultVersion is the version of a Result's JSON. Fields may be added within it.
@@ -84,6 +92,12 @@ type Result struct {
 	// Uncollected says that the guest had files in /out, or sealed output, and the
 	// job gave no place for them.
 	Uncollected bool `json:"uncollected,omitempty"`
+	// SavedIn is the folder that got the output, if one did.
+	SavedIn string `json:"saved_in,omitempty"`
+	// LeftOut names the first entries of /out that could not be carried, and says why.
+	LeftOut []string `json:"left_out,omitempty"`
+	// OutputWithheld says that an approved job failed, so the guest dropped all its output.
+	OutputWithheld bool `json:"output_withheld,omitempty"`
 	// Receipt is the DSSE envelope that Job.Receipt asks for. It can be shown to
 	// an auditor. Disclosure opens what it hides, environment values included.
 	Receipt    []byte              `json:"-"`
@@ -94,7 +108,7 @@ type Result struct {
 
 	Phases Phases `json:"phases_ms"`
 	Usage  Usage  `json:"usage"`
-	// HostUsage is the whole VM's, up to the end of the run.
+	// HostUsage is the whole VM's, up to the end of the run. Sealed output has none.
 	HostUsage host.Usage `json:"host_usage,omitzero"`
 
 	phase *int64 // the one being timed
@@ -127,6 +141,10 @@ type Usage struct {
 	StdoutBytes int64 `json:"stdout_bytes"`
 	StderrBytes int64 `json:"stderr_bytes"`
 }
+
+// ErrIncomplete means that a run is over and has delivered all that it could, and that
+// this was not everything: an entry of /out was left out, or a stream could not be written.
+var ErrIncomplete = errors.New("not all output was delivered")
 
 // A RefusedError means that the owner, the broker or the agent found a check to fail.
 type RefusedError struct {
@@ -170,7 +188,14 @@ func (r *Result) begin(next *int64) {
 
 func (r *Result) finish(err error) {
 	r.begin(nil)
-	if err != nil {
+	if errors.Is(err, ErrIncomplete) {
+		// A workload's own failure is the first thing to know.
+		if r.Detail = err.Error(); r.succeeded() {
+			if r.Outcome, r.ExitStatus = Incomplete, exitStatuses[Failed]; errors.Is(err, syscall.EPIPE) {
+				r.ExitStatus = statusBrokenPipe
+			}
+		}
+	} else if err != nil {
 		r.Outcome, r.Detail = Failed, err.Error()
 		if _, ok := errors.AsType[*RefusedError](err); ok {
 			r.Outcome = Refused
@@ -181,6 +206,30 @@ func (r *Result) finish(err error) {
 	if status, ok := exitStatuses[r.Outcome]; ok {
 		r.ExitStatus = status
 	}
+}
+
+// statusBrokenPipe is what a shell gives a process that SIGPIPE has ended.
+const statusBrokenPipe = 141
+
+// succeeded reports whether the outcome so far would exit 0.
+func (r *Result) succeeded() bool { return r.ExitStatus == 0 && exitStatuses[r.Outcome] == 0 }
+
+// shortfall returns ErrIncomplete if a stream was not written, or if the run would
+// otherwise pass for a success although output is missing.
+func (r *Result) shortfall(stream error) error {
+	switch {
+	case errors.Is(stream, ErrIncomplete):
+		return stream
+	case stream != nil:
+		return fmt.Errorf("%w: %w", ErrIncomplete, stream)
+	case !r.succeeded():
+		return nil
+	case r.OutputWithheld:
+		return fmt.Errorf("%w: %s", ErrIncomplete, r.Detail)
+	case len(r.LeftOut) > 0:
+		return fmt.Errorf("%w: the rest of /out is saved", ErrIncomplete)
+	}
+	return nil
 }
 
 // recordExit turns the agent's word into the run's outcome.
@@ -203,19 +252,26 @@ func (r *Result) recordExit(exit wire.Exit, limits manifest.Limits) error {
 		r.Detail = fmt.Sprintf("the workload used up its %v of CPU time: raise --cpu-time", time.Duration(limits.CPUTimeMS)*time.Millisecond)
 	case wire.ProcessLimit:
 		r.Detail = fmt.Sprintf("the workload tried to have more than %d processes and threads: raise --pids", limits.PIDs)
+	case wire.Expired:
+		r.Detail = "the workload was ended because its --ttl expired"
 	case wire.Finished:
+	case wire.OutcomeWithheld:
+		r.Detail = "the output is sealed, and so is whether the job succeeded, since its policy lets you vary an input"
 	case wire.OutputLimit:
 		if r.Detail = "the workload's output is larger than its disk: raise --disk"; limits.Output > 0 {
 			r.Detail = "the workload's output passed its limit: raise --max-output or --disk"
 		}
 	case wire.OutcomeSealed:
 		if r.ExitStatus = int(min(exit.Code, 1)); r.ExitStatus != 0 {
-			r.Detail = "the workload failed: its exit status and messages are in the sealed output"
+			r.Detail = "the workload failed, or some of its output was left out: the sealed output says how it ended"
 		}
 	case wire.NotFound, wire.CannotExecute:
 		r.Detail = fmt.Sprintf("%.1000s", exit.Detail)
 	default:
 		return fmt.Errorf("the guest reports an unknown outcome, %.40q", exit.Outcome)
+	}
+	if r.OutputWithheld = exit.Withheld; exit.Withheld {
+		r.Detail = strings.TrimSpace(r.Detail + "\nits stdout, stderr and /out are withheld: a secret's policy names this command, which must exit 0 and get no signal")
 	}
 	return nil
 }

@@ -39,6 +39,9 @@ type Client struct {
 	Runner host.Runner
 	// RunnerName is stored with each VM that is kept, for finding its Runner again.
 	RunnerName string
+	// Unclaimed is where output is saved, in a new folder, when its job has no OutDir.
+	// If it is empty or cannot be written, that is "unclaimed" in Dirs.State.
+	Unclaimed string
 	// Progress, if set, hears what is taking time. A total of 0 is unknown.
 	Progress func(what string, done, total int64)
 	// Warn, if set, hears of what was left out or worked around. Its messages
@@ -55,10 +58,13 @@ func Run(ctx context.Context, job Job) (*Result, error) { return new(Client).Run
 // builds the guest bundle.
 //
 // A workload that fails, times out or cannot be found is a Result, not an error.
-// A failed check is a *RefusedError. The Result is never nil: after an error it
-// tells how far the run got.
+// A failed check is a *RefusedError, and output that could not all be delivered is
+// ErrIncomplete. The Result is never nil: after an error it tells how far the run got.
 func (c *Client) Run(ctx context.Context, job Job) (*Result, error) {
 	r, err := c.place(ctx, &job)
+	if err == nil {
+		err = c.checkDestination(job)
+	}
 	if err == nil {
 		err = c.spread(ctx, job, r, func(c *Client) error { return c.runWarm(ctx, job, r) })
 	}

@@ -48,7 +48,7 @@ func (c *Client) Start(ctx context.Context, job Job) (s *Sandbox, r *Result, err
 }
 
 func (c *Client) start(ctx context.Context, job Job, r *Result) (*Sandbox, error) {
-	if job.Stdin != nil || job.Terminal != nil || job.OutDir != "" || job.Receipt {
+	if job.Stdin != nil || job.Terminal != nil || job.OutDir != "" || job.Overwrite || job.Discard || job.Receipt {
 		return nil, errors.New("a sandbox takes stdin and a terminal with each command, and gives /out and the receipt at its end")
 	}
 	job.Receipt = true // a guest must know from the start, and Finish may ask
@@ -106,12 +106,14 @@ func (s *Sandbox) Keep(ctx context.Context) (id string, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.id == "" {
-		s.id, err = s.vg.keep(ctx, &s.result)
+		s.id, err = s.vg.keep(ctx, &s.result, func(e *wire.Expiry) error {
+			return s.ask(ctx, Job{}, wire.Request{Expiry: e}, func(call *verifiedGuest) error { return call.conn.Receive(new(wire.Started)) })
+		})
 	}
 	return s.id, err
 }
 
-// Close destroys the VM, or only lets go of one that is kept. Commands still
+// Close destroys the VM and its files, or only lets go of one that is kept. Commands still
 // running through s are killed either way.
 func (s *Sandbox) Close() {
 	s.vg.vm.Destroy()
@@ -120,19 +122,30 @@ func (s *Sandbox) Close() {
 
 // Finish ends every process of the sandbox, and returns its /out, its usage and a
 // receipt that covers every command. Nothing runs in it afterwards, but Finish can
-// be repeated until the VM is gone.
+// be repeated until the VM is gone. After ErrOverLimit nothing has been ended.
 func (s *Sandbox) Finish(ctx context.Context, to Collection) (*Result, error) {
 	r := new(s.result)
 	job := to.job()
-	job.Recipients = s.vg.manifest.Recipients
-	err := checkOutDir(to.OutDir)
+	job.Recipients, job.Protected = s.vg.manifest.Recipients, s.vg.job.protected()
+	err := s.vg.checkDestination(job)
 	if err == nil {
-		err = s.ask(ctx, job, wire.Request{Finish: true, WantOutput: to.OutDir != ""}, func(call *verifiedGuest) error {
-			return call.collect(ctx, r)
-		})
+		err = s.finish(ctx, job, to.Force, r)
 	}
 	r.finish(err)
 	return r, err
+}
+
+// ErrOverLimit means that a sandbox's /out is larger than may be sent.
+var ErrOverLimit = errors.New("/out is larger than --disk or --max-output allows, with holes and hard links at their full size; the sandbox is still running")
+
+func (s *Sandbox) finish(ctx context.Context, job Job, force bool, r *Result) error {
+	err := s.ask(ctx, job, wire.Request{Finish: true, WantOutput: job.wantsOutput(), Force: force}, func(call *verifiedGuest) error {
+		return call.collect(ctx, r)
+	})
+	if failure, ok := errors.AsType[*wire.Failure](err); ok && failure.OverLimit {
+		return ErrOverLimit
+	}
+	return err
 }
 
 // ask makes one request, and calls exchange with a sandbox whose connection is

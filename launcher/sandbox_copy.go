@@ -1,6 +1,7 @@
 package launcher
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,7 +14,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/guest/wire"
 )
 
@@ -53,39 +53,56 @@ func (s *Sandbox) put(ctx context.Context, from, to, name string, total int64) e
 	})
 }
 
-// CopyOut is the reverse of CopyIn. What arrives is treated as a job's /out is.
+// CopyOut is the reverse of CopyIn. What arrives is treated as a job's /out is, and
+// replaces nothing: a file that exists, or a folder that is not empty, is refused.
 func (s *Sandbox) CopyOut(ctx context.Context, from, to string) error {
+	return s.get(ctx, from, to, false)
+}
+
+// CopyOver is CopyOut, but replaces files and merges folders as cp -r would. It never
+// does so to the sandbox's inputs.
+func (s *Sandbox) CopyOver(ctx context.Context, from, to string) error {
+	return s.get(ctx, from, to, true)
+}
+
+func (s *Sandbox) get(ctx context.Context, from, to string, merge bool) error {
+	dir, name := filepath.Dir(to), filepath.Base(to)
 	if info, err := os.Stat(to); err == nil && info.IsDir() || to != "" && os.IsPathSeparator(to[len(to)-1]) {
-		if name := path.Base(from); filepath.IsLocal(name) {
-			to = filepath.Join(to, name)
+		if dir, name = to, path.Base(from); !filepath.IsLocal(name) {
+			name = "."
 		}
 	}
-	if err := checkOutDir(filepath.Dir(to)); err != nil {
+	if err := checkWritable(dir); err != nil {
 		return err
+	}
+	if to = filepath.Join(dir, name); merge && isTaken(to) {
+		if err := CheckReplaceable(to, s.vg.job.protected()); err != nil {
+			return err
+		}
+	} else if name != "." && isTaken(to) {
+		return fmt.Errorf("%q is in the way: copy to another name, or give --overwrite", to)
 	}
 	return s.ask(ctx, Job{}, wire.Request{Get: []byte(path.Clean(from))}, func(call *verifiedGuest) error {
 		if err := call.conn.Receive(new(wire.Started)); err != nil {
 			return err
 		}
-		out := &outputs{dir: to, warn: call.Warn}
+		out := &outputs{name: name, from: from, merge: merge, warn: call.Warn}
+		if err := errors.Join(os.MkdirAll(dir, 0o700), out.open(dir, dir)); err != nil {
+			return err
+		}
 		meter := meter{ctx: ctx, what: "receiving " + from, report: call.Progress}
 		// The image's files can be copied too, and are not on the guest's disk.
 		most := call.manifest.Limits.Disk + int64(call.manifest.Image.Blocks)*wire.DiskBlockSize
-		err := call.conn.ReceiveTree(most, meter.visitor(func(e wire.Entry, content io.Reader) error {
-			if e.Path != "." || e.Kind == manifest.Folder {
-				return out.write(e, content)
-			}
-			if err := os.MkdirAll(filepath.Dir(to), 0o777); err != nil {
-				return err
-			}
-			return writeWhole(to, e.Kind == manifest.Executable, content)
-		}))
+		err := call.conn.ReceiveTree(most, meter.visitor(out.write))
 		if errors.Is(err, errGuestGone) && ctx.Err() == nil && !s.mux.IsClosed() {
-			return fmt.Errorf("%q changed while it was being copied", from)
-		} else if err != nil {
-			return err
+			err = fmt.Errorf("%q changed while it was being copied", from)
 		}
-		return out.finish()
+		if err = cmp.Or(err, out.finish()); err == nil && len(out.leftOut) > 0 {
+			err = fmt.Errorf("%w: the rest of %q is saved", ErrIncomplete, from)
+		} else if errors.Is(err, errInTheWay) && !merge {
+			err = fmt.Errorf("%w: copy to another folder, or give --overwrite", err)
+		}
+		return err
 	})
 }
 

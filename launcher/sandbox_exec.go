@@ -67,7 +67,10 @@ func (s *Sandbox) exec(ctx context.Context, c Command, r *Result) error {
 		}
 		limits := call.manifest.Limits
 		limits.TimeoutMS = exec.TimeoutMS
-		return r.recordExit(exit, limits)
+		if err := r.recordExit(exit, limits); err != nil {
+			return err
+		}
+		return r.shortfall(call.undelivered)
 	})
 }
 

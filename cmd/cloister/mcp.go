@@ -66,7 +66,7 @@ func (f *mcpFlags) openLog() (mcp.Log, error) {
 // untilDismissed also outlasts a client that has closed its pipes or its terminal, since
 // there is clearing up to do.
 func untilDismissed(ctx context.Context) (context.Context, func()) {
-	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+	outliveClosedPipes()
 	if !signal.Ignored(syscall.SIGHUP) {
 		ctx, _ = signal.NotifyContext(ctx, syscall.SIGHUP)
 	}
@@ -95,7 +95,7 @@ ceiling: the model can ask for less, and never for more. Sandboxes are destroyed
 		},
 	}
 	f.idle = true
-	f.add(cmd, "entrypoint", "receipt", "disclosure", "report")
+	f.add(cmd, "entrypoint", "overwrite", "receipt", "disclosure", "report")
 	flags := cmd.Flags()
 	flags.Lookup("out").Usage = "save each sandbox's /out and receipt in `DIR`, under its id"
 	flags.Lookup("timeout").Usage = "end each command after `DURATION` (default 10m)"

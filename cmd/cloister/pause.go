@@ -59,6 +59,9 @@ func listKept(ctx context.Context) ([]launcher.Kept, error) {
 			if err == nil || gone {
 				k.State = state
 			}
+			if err == nil && k.HasExpired() {
+				k.State = "expired"
+			}
 			// Any other runner says the same to another tenant's token, and a list must not cost an owner's key.
 			if gone && strings.HasPrefix(k.Runner, privatePrefix) {
 				_ = client.Remove(ctx, k.ID) // or the next list will

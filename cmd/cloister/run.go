@@ -4,12 +4,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+	"golang.org/x/term"
 
+	"github.com/cloister/cloister/cmd/cloister/internal/flagtext"
 	"github.com/cloister/cloister/launcher"
 	"github.com/cloister/cloister/launcher/host"
 	"github.com/cloister/cloister/launcher/host/remote"
@@ -18,13 +22,13 @@ import (
 
 type runFlags struct {
 	jobFlags
-	policy, out, report, fault, vmm, accel string
+	resultFlags
+	policy, fault, vmm, accel string
 	// lasting says that the VM outlives this process, and idle that it needs no command.
 	lasting, idle bool
 	ttl, standby  time.Duration
 	cold          bool
 	pool          host.Pool
-	receipt       receiptFlags
 	host          hostFlags
 	gateway       gatewayFlags
 }
@@ -61,19 +65,17 @@ func (f *runFlags) add(cmd *cobra.Command) {
 	f.register(cmd)
 	flags := cmd.Flags()
 	flags.StringVar(&f.policy, "policy", "", "judge the guest by the policy in `FILE` (needed on snp and tdx; default elsewhere: pin the local bundle)")
-	flags.StringVar(&f.out, "out", "", "save /out in `DIR`")
-	flags.StringVar(&f.report, "report", "", "write outcome, checks, times and usage to `FILE`, as JSON")
 	flags.StringVar(&f.fault, "simulate-fault", "", "rehearse a refusal of `KIND`: measurement, signature, debug, old-tcb, stale-nonce or manifest")
 	flags.StringVar(&f.accel, "accel", "", "run the VM under `ACCEL`, kvm or tcg (default: kvm where it works)")
 	flags.StringVar(&f.vmm, "vmm", "", "run the VM in `VMM`: qemu, or firecracker for a simulated platform (default: qemu)")
 	flags.BoolVar(&f.cold, "cold", false, "boot the VM, where a simulated one would be restored from a snapshot")
-	flags.DurationVar(&f.ttl, "ttl", 0, "discard a sandbox or a detached run and its results after `DURATION` (default: 24h more than --timeout)")
+	flags.DurationVar(&f.ttl, "ttl", 0, "end a sandbox or a detached run after `DURATION`, and its output a day later (default: for a sandbox, 24h more than --timeout)")
 	flags.IntVar(&f.pool.Size, "pool", 0, "use a VM that was booted ahead, and keep `N` more ready; the agent alone then vouches for the command and inputs")
 	flags.DurationVar(&f.pool.Idle, "pool-idle", launcher.DefaultPoolIdle, "end the pool `DURATION` after its latest use")
 	if f.idle {
 		flags.DurationVar(&f.standby, "standby", 0, "stop the sandbox's processors once it has been idle for `DURATION`, until its next use (default: never)")
 	}
-	f.receipt.add(flags)
+	f.resultFlags.add(flags)
 	f.host.add(flags)
 	f.gateway.add(flags)
 }
@@ -83,9 +85,10 @@ type starter func(context.Context, *launcher.Client, launcher.Job) (*launcher.Re
 
 func (f *runFlags) launch(ctx context.Context, command []string, start starter) error {
 	command, err := f.configure(command)
-	if unwritable := checkReport(f.report); unwritable != nil {
+	if unwritable := f.checkReport(f.namedFiles()); unwritable != nil {
 		return errors.Join(err, unwritable)
 	}
+	outliveClosedPipes()
 	var result *launcher.Result
 	var job launcher.Job
 	var client *launcher.Client
@@ -98,21 +101,38 @@ func (f *runFlags) launch(ctx context.Context, command []string, start starter) 
 	if err == nil {
 		result, err = start(ctx, client, job)
 	} else {
-		result = &launcher.Result{
-			Version: launcher.ResultVersion, Outcome: launcher.Failed, ExitStatus: statusFailed, Detail: err.Error(),
-			Platform: job.Platform, Simulated: job.Platform.Simulated(), Confidential: job.Platform.Confidential(),
-		}
+		result, _ = failedStart(job, err)
 	}
-	exit := &exitError{result.ExitStatus, explanation(result, err)}
-	if err := errors.Join(f.receipt.save(result), writeReport(f.report, result)); err != nil {
-		return errors.Join(exit.err, err)
-	}
+	exit, _ := f.conclude(result, err)
 	return exit
+}
+
+// namedFiles lists the files that the command reads.
+func (f *runFlags) namedFiles() []string {
+	names := []string{f.image}
+	f.cmd.Flags().VisitAll(func(flag *pflag.Flag) {
+		values := []string{flag.Value.String()}
+		if list, ok := flag.Value.(pflag.SliceValue); ok {
+			values = list.GetSlice()
+		}
+		if kind, _ := pflag.UnquoteUsage(flag); (kind == "FILE" || flag.Name == "host") && !slices.Contains([]string{"receipt", "disclosure", "report"}, flag.Name) {
+			names = append(names, values...)
+		}
+	})
+	for _, text := range f.inputs {
+		in, _ := flagtext.Input(text) // a fault is reported with the job's others
+		names = append(names, in.Path)
+	}
+	for _, text := range f.secrets {
+		_, file, _ := strings.Cut(text, "=@")
+		names = append(names, file)
+	}
+	return slices.DeleteFunc(names, func(name string) bool { return !exists(name) })
 }
 
 func (f *runFlags) runJob(command []string) (launcher.Job, error) {
 	job, err := f.job(command)
-	if err := errors.Join(err, f.refuseEmpty("policy", "out", "report", "simulate-fault")); err != nil {
+	if err := errors.Join(err, f.refuseEmpty("policy", "simulate-fault")); err != nil {
 		return job, err
 	}
 	if len(job.Command) == 0 && f.image == "" && !f.interactive && !f.idle {
@@ -126,8 +146,12 @@ func (f *runFlags) runJob(command []string) (launcher.Job, error) {
 			return job, errors.New("a detached run needs a VM of its own: leave out --pool")
 		}
 	}
-	job.OutDir, job.Fault, job.TTL, job.Standby = f.out, host.Fault(f.fault), f.ttl, f.standby
-	if err := f.receipt.apply(&job); err != nil {
+	job.Fault, job.TTL, job.Standby = host.Fault(f.fault), f.ttl, f.standby
+	job.OutDir, job.Overwrite, job.Discard, job.Receipt, job.Protected = f.out, f.overwrite, f.discard, f.receipt != "", f.namedFiles()
+	if len(job.Recipients) > 0 && job.OutDir == "" && !f.lasting && term.IsTerminal(int(os.Stdout.Fd())) {
+		return job, withHint(errors.New("sealed output is binary, and stdout is a terminal"), "give --out DIR, or redirect stdout to a file")
+	}
+	if err := f.check(f.cmd.Flags(), job.Protected); err != nil {
 		return job, err
 	}
 	if f.policy != "" {
@@ -147,6 +171,7 @@ func (f *runFlags) runClient() (_ *launcher.Client, err error) {
 
 func attend(ctx context.Context, client *launcher.Client, job launcher.Job) (*launcher.Result, error) {
 	ctx, restore := takeConsole(ctx, &job)
+	client.Unclaimed = "."
 	result, err := client.Run(ctx, job)
 	restore()
 	blameSignal(result, err)

@@ -19,7 +19,7 @@ func sandboxCommand() *cobra.Command {
 		Short: "Keep an attested VM for many commands",
 		Example: `  id=$(cloister sandbox create --simulate --in data.csv)
   cloister sandbox exec "$id" -- wc -l data.csv
-  cloister sandbox rm "$id"`,
+  cloister sandbox rm "$id" --out result`,
 	}
 	cmd.AddCommand(sandboxCreateCommand(), sandboxExecCommand(), sandboxCopyCommand(), sandboxForwardCommand(), sandboxListCommand(), sandboxRemoveCommand())
 	cmd.AddCommand(sandboxCheckpointCommand(), sandboxForkCommand())
@@ -50,7 +50,7 @@ background, and --timeout bounds each command.`,
 }
 
 // keepSandbox takes the outcome of a start, and prints the id.
-func keepSandbox(ctx context.Context, sandbox *launcher.Sandbox, result *launcher.Result, err error) (*launcher.Result, error) {
+func keepSandbox(ctx context.Context, client *launcher.Client, sandbox *launcher.Sandbox, result *launcher.Result, err error) (*launcher.Result, error) {
 	if blameSignal(result, err); err != nil {
 		return result, err
 	}
@@ -58,10 +58,7 @@ func keepSandbox(ctx context.Context, sandbox *launcher.Sandbox, result *launche
 	sayPlatform(*result)
 	id, err := sandbox.Keep(ctx)
 	if err == nil {
-		_, err = fmt.Println(id)
-	}
-	if err != nil {
-		result.Outcome, result.ExitStatus, result.Detail = launcher.Failed, statusFailed, err.Error()
+		err = announce(client, id)
 	}
 	return result, err
 }
@@ -113,57 +110,16 @@ func sandboxListCommand() *cobra.Command {
 				if k.Simulated {
 					platform += " (simulated)"
 				}
+				ends := "-"
+				if !k.Expires.IsZero() {
+					ends = k.Expires.Local().Format(time.DateTime)
+				}
 				command := strings.Join(strings.Fields(strings.Join(k.Command, " ")), " ")
-				_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%.50s\n", k.ID, kind, k.State, platform, k.Expires.Local().Format(time.DateTime), printable(command))
+				_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%.50s\n", k.ID, kind, k.State, platform, ends, printable(command))
 			}
 			return table.Flush()
 		},
 	}
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd
-}
-
-func sandboxRemoveCommand() *cobra.Command {
-	var host hostFlags
-	var f collectFlags
-	cmd := &cobra.Command{
-		Use:   "rm ID...",
-		Short: "End sandboxes, or collect the results of one and end it",
-		Example: `  cloister sandbox rm "$id"
-  cloister sandbox rm "$id" --out result --receipt receipt.json`,
-		Args: cobra.MinimumNArgs(1),
-		RunE: func(cmd *cobra.Command, ids []string) error {
-			ctx := interruptible(cmd.Context())
-			to, err := f.collection(cmd.Flags())
-			if err != nil {
-				return err
-			}
-			if to.OutDir != "" || to.Receipt || f.report != "" {
-				if len(ids) > 1 {
-					return errors.New("results can be collected from only one sandbox at a time")
-				}
-				if err := host.withSandbox(ctx, ids[0], func(s *launcher.Sandbox) error { return f.finish(ctx, s, to) }); err != nil {
-					return err
-				}
-			}
-			var errs []error
-			for _, id := range ids {
-				client, err := host.clientFor(id)
-				if err == nil {
-					err = client.Remove(ctx, id)
-				}
-				errs = append(errs, err)
-			}
-			return errors.Join(errs...)
-		},
-	}
-	f.add(cmd.Flags())
-	host.add(cmd.Flags())
-	return cmd
-}
-
-func (f *collectFlags) finish(ctx context.Context, sandbox *launcher.Sandbox, to launcher.Collection) error {
-	to.Stdout = nil
-	result, err := sandbox.Finish(ctx, to)
-	return errors.Join(err, f.save(result))
 }

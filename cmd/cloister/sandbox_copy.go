@@ -16,11 +16,13 @@ import (
 var inSandbox = regexp.MustCompile(`(?s)^([0-9a-f]{12}):(.*)$`)
 
 func sandboxCopyCommand() *cobra.Command {
+	var overwrite bool
 	var host hostFlags
 	cmd := &cobra.Command{
 		Use:   "cp FROM TO",
 		Short: "Copy a file or folder into or out of a sandbox",
-		Long:  `Copy a file or folder as "cp -r" would. One side is ID:PATH, where PATH is relative to the sandbox's working directory.`,
+		Long: `Copy a file or folder as "cp -r" would. One side is ID:PATH, where PATH is relative to the sandbox's working directory.
+Nothing on this machine is replaced without --overwrite.`,
 		Example: `  cloister sandbox cp notes.txt "$id":
   cloister sandbox cp "$id":/out/plot.png .`,
 		Args: cobra.ExactArgs(2),
@@ -29,6 +31,8 @@ func sandboxCopyCommand() *cobra.Command {
 			switch {
 			case (from == nil) == (to == nil) || args[0] == "" || args[1] == "":
 				return withHint(errors.New("one side must be ID:PATH, and the other a path on this machine"), knownIDs(newClient()))
+			case from != nil && overwrite:
+				return host.withSandbox(ctx, from[1], func(s *launcher.Sandbox) error { return s.CopyOver(ctx, from[2], args[1]) })
 			case from != nil:
 				return host.withSandbox(ctx, from[1], func(s *launcher.Sandbox) error { return s.CopyOut(ctx, from[2], args[1]) })
 			}
@@ -36,6 +40,7 @@ func sandboxCopyCommand() *cobra.Command {
 		},
 	}
 	host.add(cmd.Flags())
+	cmd.Flags().BoolVar(&overwrite, "overwrite", false, "replace files on this machine, and merge folders, but for the sandbox's inputs")
 	return cmd
 }
 

@@ -11,8 +11,8 @@ import (
 
 type execFlags struct {
 	processFlags
-	host   hostFlags
-	report string
+	host    hostFlags
+	results resultFlags
 }
 
 func sandboxExecCommand() *cobra.Command {
@@ -41,16 +41,17 @@ func sandboxExecCommand() *cobra.Command {
 	flags.SetInterspersed(false)
 	f.add(flags)
 	flags.DurationVar(&c.Timeout, "timeout", 0, "end the command after `DURATION`, such as 30s")
-	flags.StringVar(&f.report, "report", "", "write outcome, checks, times and usage to `FILE`, as JSON")
+	flags.StringVar(&f.results.report, "report", "", "write outcome, checks, times and usage to `FILE`, as JSON")
 	f.host.add(flags)
 	return cmd
 }
 
 func (f *execFlags) run(ctx context.Context, id string, c launcher.Command) error {
 	var job launcher.Job
-	if err := errors.Join(checkReport(f.report), f.apply(&job)); err != nil {
+	if err := errors.Join(f.results.checkReport(f.envFiles), f.apply(&job)); err != nil {
 		return err
 	}
+	outliveClosedPipes()
 	ctx, restore := takeConsole(ctx, &job)
 	defer restore()
 	c.Env, c.WorkDir, c.Stdin, c.Terminal = job.Env, job.WorkDir, job.Stdin, job.Terminal
@@ -59,10 +60,7 @@ func (f *execFlags) run(ctx context.Context, id string, c launcher.Command) erro
 		result, err := sandbox.Exec(ctx, c)
 		blameSignal(result, err)
 		sayActivity(result.Activity)
-		exit := &exitError{result.ExitStatus, explanation(result, err)}
-		if err := writeReport(f.report, result); err != nil {
-			return errors.Join(exit.err, err)
-		}
+		exit, _ := f.results.conclude(result, err)
 		return exit
 	})
 }

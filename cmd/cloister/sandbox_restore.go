@@ -20,7 +20,7 @@ func (f *sandboxFlags) add(cmd *cobra.Command) {
 	f.lasting, f.idle = true, true
 	f.runFlags.add(cmd)
 	cmd.Flags().BoolVar(&f.origin.FilesOnly, "files-only", false, "take the files, and none of the settings of the sandbox that they come from")
-	for _, name := range []string{"out", "receipt", "disclosure", "interactive", "tty"} {
+	for _, name := range []string{"out", "overwrite", "discard", "receipt", "disclosure", "interactive", "tty"} {
 		_ = cmd.Flags().MarkHidden(name) // they are refused, with the command that takes them
 	}
 }
@@ -58,7 +58,7 @@ func (f *sandboxFlags) create(ctx context.Context, client *launcher.Client, job 
 	}
 	ctx = interruptible(ctx)
 	sandbox, result, err := client.Start(ctx, job)
-	return keepSandbox(ctx, sandbox, result, err)
+	return keepSandbox(ctx, client, sandbox, result, err)
 }
 
 func (f *sandboxFlags) restore(client *launcher.Client, job *launcher.Job) error {
@@ -136,5 +136,5 @@ func (f *sandboxFlags) fork(ctx context.Context, id string, client *launcher.Cli
 	}
 	defer parent.Close()
 	sandbox, result, err := client.Fork(ctx, parent, job)
-	return keepSandbox(ctx, sandbox, result, err)
+	return keepSandbox(ctx, client, sandbox, result, err)
 }

@@ -1,11 +1,13 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"os"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -32,32 +34,34 @@ func detach(ctx context.Context, client *launcher.Client, job launcher.Job) (*la
 	job.Started = sayPlatform
 	id, result, err := client.Detach(interruptible(ctx), job)
 	if blameSignal(result, err); err == nil {
-		_, err = fmt.Println(id)
+		err = announce(client, id)
 	}
 	return result, err
 }
 
-// collectFlags say where the results of a kept VM go.
-type collectFlags struct {
-	out, report string
-	receipt     receiptFlags
+// announce prints the id of a VM that is kept, and tells of its deadlines.
+func announce(client *launcher.Client, id string) error {
+	if k, err := client.Find(id); err == nil && !k.Expires.IsZero() {
+		say(fmt.Sprintf("%s is ended at %s (--ttl), and its output can be collected until %s",
+			id, k.Expires.Local().Format(time.DateTime), k.KeptUntil.Local().Format(time.DateTime)))
+	}
+	if _, err := fmt.Println(id); err != nil {
+		return fmt.Errorf("%s has started, and its id could not be printed: %w", id, err)
+	}
+	return nil
 }
 
-func (f *collectFlags) add(flags *pflag.FlagSet) {
-	flags.StringVar(&f.out, "out", "", "save /out in `DIR`")
-	flags.StringVar(&f.report, "report", "", "write outcome, checks, times and usage to `FILE`, as JSON")
-	f.receipt.add(flags)
-}
-
-// collection finds out first whether the results could be kept.
-func (f *collectFlags) collection(flags *pflag.FlagSet) (launcher.Collection, error) {
-	job := launcher.Job{OutDir: f.out}
-	err := errors.Join(refuseEmptyFlags(flags, "out", "report"), checkReport(f.report), f.receipt.apply(&job))
-	return launcher.Collection{Stdout: os.Stdout, Stderr: os.Stderr, OutDir: f.out, Receipt: job.Receipt, Started: sayPlatform}, err
-}
-
-func (f *collectFlags) save(result *launcher.Result) error {
-	return errors.Join(f.receipt.save(result), writeReport(f.report, result))
+// collection finds the runner that holds id, and whether the results could be kept.
+func (f *resultFlags) collection(flags *pflag.FlagSet, runner *hostFlags, id string) (*launcher.Client, launcher.Collection, error) {
+	outliveClosedPipes()
+	to := launcher.Collection{OutDir: f.out, Overwrite: f.overwrite, Discard: f.discard, Receipt: f.receipt != ""}
+	client, err := runner.clientFor(id)
+	if err != nil {
+		return nil, to, err
+	}
+	client.Unclaimed = "."
+	kept, err := client.Find(id)
+	return client, to, cmp.Or(err, f.checkReport(kept.Protected), f.check(flags, kept.Protected))
 }
 
 // clientFor returns a client of the runner that holds id.
@@ -85,7 +89,7 @@ func knownIDs(client *launcher.Client) string {
 }
 
 type waitFlags struct {
-	collectFlags
+	resultFlags
 	host         hostFlags
 	keep, cancel bool
 }
@@ -112,40 +116,56 @@ The VM is removed once its results are saved. Ctrl-C leaves it running.`,
 	f.host.add(cmd.Flags())
 	cmd.Flags().BoolVar(&f.keep, "keep", false, "leave the VM, so that its results can be collected again")
 	cmd.Flags().BoolVar(&f.cancel, "cancel", false, "end the run and discard its results")
-	for _, other := range []string{"keep", "out", "report"} {
+	for _, other := range []string{"keep", "out", "report", "receipt"} {
 		cmd.MarkFlagsMutuallyExclusive("cancel", other)
 	}
 	return cmd
 }
 
 func (f *waitFlags) run(cmd *cobra.Command, args []string) error {
-	id, ctx := args[0], interruptible(cmd.Context())
-	to, err := f.collection(cmd.Flags())
+	id := args[0]
+	ctx, stop := context.WithCancelCause(interruptible(cmd.Context()))
+	defer stop(nil)
+	client, to, err := f.collection(cmd.Flags(), &f.host, id)
 	if err != nil {
 		return err
-	}
-	client, err := f.host.clientFor(id)
-	if err != nil {
-		return err
-	}
-	if f.cancel {
+	} else if f.cancel {
 		return client.Remove(ctx, id)
 	}
+	lostStream := false
+	onError := func() {
+		// With nothing else to deliver, there is no more to wait for.
+		if lostStream = true; f.out == "" && f.receipt == "" {
+			stop(console.Interrupt{Signal: syscall.SIGPIPE})
+		}
+	}
+	to.Stdout, to.Stderr, to.Started = watchedFile{os.Stdout, onError}, watchedFile{os.Stderr, onError}, sayPlatform
 	result, err := client.Wait(ctx, id, to)
 	blameSignal(result, err)
 	sayActivity(result.Activity)
-	exit := &exitError{result.ExitStatus, explanation(result, err)}
-	if err := f.save(result); err != nil {
-		return errors.Join(exit.err, err)
-	}
+	exit, saved := f.conclude(result, err)
 	switch {
-	case err != nil || f.keep:
-	case f.out == "":
+	case !saved || f.keep || lostStream || err != nil && !errors.Is(err, launcher.ErrIncomplete):
+	case result.Uncollected && !f.discard:
 		say(fmt.Sprintf(`the VM is kept for the sake of /out: "cloister wait %s --out DIR" saves it, and --cancel discards it`, id))
 	default:
 		if err := client.Remove(ctx, id); err != nil {
-			say("the VM could not be removed, and stays until its time is up: " + err.Error())
+			say(fmt.Sprintf(`the VM could not be removed: %v; "cloister wait --cancel %s" tries again`, err, id))
 		}
 	}
 	return exit
+}
+
+// A watchedFile tells of a write that fails.
+type watchedFile struct {
+	*os.File
+	onError func()
+}
+
+func (w watchedFile) Write(p []byte) (int, error) {
+	n, err := w.File.Write(p)
+	if err != nil {
+		w.onError()
+	}
+	return n, err
 }

@@ -26,6 +26,10 @@ type Account struct {
 // code is 0 for success, and otherwise 1.
 const OutcomeSealed Outcome = "sealed"
 
+// OutcomeWithheld stands for any outcome at all, where even success is for the
+// recipients alone to learn.
+const OutcomeWithheld Outcome = "withheld"
+
 // CutShort reports whether the files in /out may be half written.
 func (o Outcome) CutShort() bool { return o != Exited && o != Finished }
 
@@ -33,9 +37,9 @@ func (o Outcome) CutShort() bool { return o != Exited && o != Finished }
 // no secret from anyone who has a clock.
 func (e Exit) Coarse() Exit {
 	switch {
-	case e.Outcome == TimedOut || e.Outcome == Finished:
+	case e.Outcome == TimedOut || e.Outcome == Expired || e.Outcome == Finished && !e.LeftOut:
 		return Exit{Outcome: e.Outcome}
-	case e.Outcome == Exited && e.Code == 0:
+	case e.Outcome == Exited && e.Code == 0 && !e.Withheld && !e.LeftOut:
 		return Exit{Outcome: OutcomeSealed}
 	}
 	return Exit{Outcome: OutcomeSealed, Code: 1}

@@ -114,15 +114,15 @@ func NewArchive(w io.Writer, recipients []age.Recipient) (*Archive, error) {
 	return a, nil
 }
 
-// AddOut adds dir as ArchiveOut, and list gets what it holds. What does not fit
-// is left out, since to fail would tell the owner of it.
-func (a *Archive) AddOut(dir string, disk int64, list *receipt.Listing) (leftOut []string, err error) {
+// AddOut adds the tree that walk visits as ArchiveOut, and list gets what it holds.
+// What does not fit is left out, since to fail would tell the owner of it.
+func (a *Archive) AddOut(walk func(Visitor) error, disk int64, list *receipt.Listing) (leftOut []string, err error) {
 	const headers, maxLeftOut = 2560, 100
 	add := Listing(list, func(e Entry, content io.Reader) error {
 		e.Path = path.Join(ArchiveOut, e.Path)
 		return a.add(e, content)
 	})
-	err = Walk(dir, func(e Entry, content io.Reader) error {
+	err = walk(func(e Entry, content io.Reader) error {
 		// A folder that does not fit leaves no room for its entries, whose paths are longer.
 		if e.Size > treeRoom(disk)-a.plain.n-int64(headers+len(e.Path)+len(e.Target)) {
 			e.Kind, e.Target = Skipped, "it takes the output past twice the disk limit"

@@ -30,6 +30,8 @@ const (
 	typeRequest
 	typeCheckpointed
 	typeBegin
+	typeCloseStream
+	typeExpiry
 )
 
 // Frames that carry up to ChunkSize plain bytes.

@@ -13,13 +13,13 @@
 //	owner  the checkpoint that the manifest names, if any, as Stdin
 //	owner  Begin       without which the agent starts nothing
 //	agent  Started
-//	both   Stdin, Signal, Resize; Stdout, Stderr, StdinTaken, Alive
+//	both   Stdin, Signal, Resize, CloseStream; Stdout, Stderr, StdinTaken, Alive
 //	agent  Exit
 //	agent  the tree of /out, if Job asked for it; or sealed output, as Stdout
 //	agent  Account
 //
-// A detached run says nothing after Started. Each later connection goes from Job
-// straight to Started, and gets all output from its beginning.
+// After Started, a detached run takes an Expiry and answers Started again. Each later
+// connection goes from Job straight to Started, and gets all output from its beginning.
 //
 // The agent may send a Failure in place of any frame, and then says no more.
 package wire

@@ -16,6 +16,8 @@ const (
 	ProcessLimit  Outcome = "process_limit"
 	NotFound      Outcome = "not_found"
 	CannotExecute Outcome = "cannot_execute"
+	// Expired says that an Expiry ended the workload.
+	Expired Outcome = "expired"
 )
 
 // Exit says that the workload and all that it started are gone.
@@ -26,7 +28,11 @@ type Exit struct {
 	// Detail says why the command did not start.
 	Detail string `json:"detail,omitempty"`
 	// HasOutput says that /out is not empty.
-	HasOutput  bool         `json:"has_output"`
+	HasOutput bool `json:"has_output"`
+	// Withheld says that an approved job failed, so its streams and /out were dropped.
+	Withheld bool `json:"withheld,omitempty"`
+	// LeftOut says that /out has entries that cannot be carried.
+	LeftOut    bool         `json:"left_out,omitempty"`
 	CPUMicros  int64        `json:"cpu_us"`
 	PeakMemory int64        `json:"peak_memory"`
 	Activity   activity.Log `json:"activity,omitzero"`

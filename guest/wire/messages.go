@@ -7,6 +7,8 @@ type Failure struct {
 	Message string `json:"message"`
 	// Refused means that a check failed, rather than an operation.
 	Refused bool `json:"refused,omitempty"`
+	// OverLimit answers a Finish whose /out does not fit. The sandbox goes on.
+	OverLimit bool `json:"over_limit,omitempty"`
 }
 
 func (f *Failure) Error() string { return f.Message }
@@ -69,22 +71,37 @@ type Signal struct {
 	Number uint8 `json:"number"`
 }
 
+// CloseStream says that nobody reads Stdout or Stderr any more. The workload's next
+// write to it fails, as it would in a pipeline.
+type CloseStream struct {
+	Stream Type `json:"stream"`
+}
+
+// Expiry gives a VM that outlives its owner's connection the time after which its
+// workload is ended. The VM then ends too, unless it has output to be collected.
+type Expiry struct {
+	// AfterMS is zero for never.
+	AfterMS int64 `json:"after_ms"`
+}
+
 // Resize gives the size of the terminal.
 type Resize struct {
 	Rows    uint16 `json:"rows"`
 	Columns uint16 `json:"columns"`
 }
 
-func (*Failure) frameType() Type   { return typeFailure }
-func (*Ready) frameType() Type     { return typeReady }
-func (*Hello) frameType() Type     { return typeHello }
-func (*Job) frameType() Type       { return typeJob }
-func (*Challenge) frameType() Type { return typeChallenge }
-func (*Evidence) frameType() Type  { return typeEvidence }
-func (*Release) frameType() Type   { return typeRelease }
-func (*Begin) frameType() Type     { return typeBegin }
-func (*Started) frameType() Type   { return typeStarted }
-func (*Signal) frameType() Type    { return typeSignal }
-func (*Resize) frameType() Type    { return typeResize }
-func (*Exit) frameType() Type      { return typeExit }
-func (*Account) frameType() Type   { return typeAccount }
+func (*Failure) frameType() Type     { return typeFailure }
+func (*Ready) frameType() Type       { return typeReady }
+func (*Hello) frameType() Type       { return typeHello }
+func (*Job) frameType() Type         { return typeJob }
+func (*Challenge) frameType() Type   { return typeChallenge }
+func (*Evidence) frameType() Type    { return typeEvidence }
+func (*Release) frameType() Type     { return typeRelease }
+func (*Begin) frameType() Type       { return typeBegin }
+func (*Started) frameType() Type     { return typeStarted }
+func (*Signal) frameType() Type      { return typeSignal }
+func (*Resize) frameType() Type      { return typeResize }
+func (*CloseStream) frameType() Type { return typeCloseStream }
+func (*Expiry) frameType() Type      { return typeExpiry }
+func (*Exit) frameType() Type        { return typeExit }
+func (*Account) frameType() Type     { return typeAccount }

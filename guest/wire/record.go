@@ -32,6 +32,9 @@ type Record struct {
 	// PinnedCommand says that a policy of Secrets names the command. Its author
 	// approved what that leaves at its end, and not what it has half way.
 	PinnedCommand bool `json:"pinned_command,omitempty"`
+	// VariedInput says that a policy of Secrets restricts the job and yet lets its owner
+	// vary something. Each outcome would answer a question about the secrets.
+	VariedInput bool `json:"varied_input,omitempty"`
 	// LogIndex and LogLeaf are the place and the hash of its entry in the tenant's log.
 	LogIndex uint64           `json:"log_index"`
 	LogLeaf  manifest.Bytes32 `json:"log_leaf"`

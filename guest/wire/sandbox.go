@@ -9,6 +9,7 @@ import "github.com/cloister/cloister/attest/manifest"
 //	Put      owner  a tree;  agent  Started, once that is in place
 //	Get      agent  Started, then a tree
 //	Forward  agent  Started, then both the connection's own bytes
+//	Expiry   agent  Started
 //	Finish   as a run does, from Started on
 //
 // After Checkpoint the agent sends the ciphertext as Stdout, and then Checkpointed.
@@ -26,12 +27,14 @@ type Request struct {
 	Forward uint16 `json:"forward,omitempty"`
 	// Checkpoint is the owner's share in the key of a new checkpoint.
 	Checkpoint *manifest.Bytes32 `json:"checkpoint,omitempty"`
+	Expiry     *Expiry           `json:"expiry,omitempty"`
 	// Finish ends every process, and asks for the account.
 	Finish bool `json:"finish,omitempty"`
 	// Name goes with Put, and is used if that is an existing folder.
 	Name []byte `json:"name,omitempty"`
-	// WantOutput goes with Finish.
+	// WantOutput goes with Finish, and so does Force, which takes what fits of /out.
 	WantOutput bool `json:"want_output,omitempty"`
+	Force      bool `json:"force,omitempty"`
 }
 
 // Exec is a further command.

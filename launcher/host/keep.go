@@ -14,12 +14,20 @@ import (
 type Keeper interface {
 	Runner
 	// Keep holds vm, which this Keeper launched or found, for ttl from now.
-	// Keeping it again sets a new ttl, and gives the same id.
+	// Keeping it again sets a new ttl, and gives the same id. A ttl that is too
+	// long gets a *KeepLimitError.
 	Keep(ctx context.Context, vm VM, ttl time.Duration) (id string, err error)
 	// Find returns a VM that was kept, or ErrNotFound.
 	Find(ctx context.Context, id string) (VM, error)
 	// Remove returns when a VM that was kept is gone, or with ErrNotFound.
 	Remove(ctx context.Context, id string) error
+}
+
+// A KeepLimitError gives the longest time for which a Keeper holds this caller's VMs.
+type KeepLimitError struct{ Longest time.Duration }
+
+func (e *KeepLimitError) Error() string {
+	return "the runner keeps a VM for up to " + e.Longest.String()
 }
 
 // ErrNotFound means that a Keeper has no such VM for this caller.

@@ -88,22 +88,27 @@ func (b *box) exec(ctx context.Context, c launcher.Command) (*launcher.Result, e
 	return b.sandbox.Exec(ctx, c)
 }
 
-// finish takes the receipt, saves what the operator asked for, and ends the VM.
-func (b *box) finish(ctx context.Context) (*launcher.Result, error) {
+// finish takes the receipt, saves /out, and ends the VM. Unless force is set, a sandbox
+// whose /out is over its limit goes on, so that the model can trim it.
+func (b *box) finish(ctx context.Context, force bool) (*launcher.Result, error) {
 	b.finishing.Lock()
 	defer b.finishing.Unlock()
 	if result := b.finished.Load(); result != nil {
 		return result, nil
 	}
-	to, dir := launcher.Collection{Receipt: true}, b.owner.Job.OutDir
+	to, dir := launcher.Collection{Receipt: true, Discard: b.owner.Job.Discard, Force: force}, b.owner.Job.OutDir
 	if dir != "" {
 		dir = filepath.Join(dir, b.id)
-		if err := os.MkdirAll(dir, 0o777); err != nil {
+		if err := os.MkdirAll(dir, 0o700); err != nil {
 			return nil, err
 		}
-		to.OutDir = filepath.Join(dir, "out")
+		// All that can be there is an earlier attempt's.
+		to.OutDir, to.Overwrite = filepath.Join(dir, "out"), true
 	}
 	result, err := b.sandbox.Finish(ctx, to)
+	if errors.Is(err, launcher.ErrIncomplete) {
+		err = nil // its status says so
+	}
 	if err == nil && result.Receipt == nil {
 		err = errors.New(cmp.Or(result.Detail, "the guest gave no receipt"))
 	}
@@ -115,6 +120,9 @@ func (b *box) finish(ctx context.Context) (*launcher.Result, error) {
 	}
 	b.finished.Store(result)
 	b.sandbox.Close()
+	if result.ExitStatus != 0 && result.SavedIn != "" {
+		b.owner.report(fmt.Errorf("sandbox %s: %s", b.id, result.Detail))
+	}
 	return result, nil
 }
 
@@ -123,16 +131,19 @@ func saveReceipt(name string, result *launcher.Result) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(cache.WriteFile(name+".disclosure", disclosure, 0o600), cache.WriteFile(name, result.Receipt, 0o666))
+	return errors.Join(cache.WriteFile(name+".disclosure", disclosure, 0o600), cache.WriteFile(name, result.Receipt, 0o600))
 }
+
+// saves reports whether sandboxes' results are wanted.
+func (v *service) saves() bool { return v.Job.OutDir != "" || !v.Job.Discard }
 
 // destroy is for whoever took b from its owner's map. The VM ends even if it fails.
 func (b *box) destroy(why ending) (err error) {
 	o, entry := b.owner, record{Event: "ended", Sandbox: b.id, Outcome: string(why)}
-	if o.Job.OutDir != "" {
+	if o.saves() {
 		ctx, cancel := context.WithTimeout(context.Background(), collectTime)
 		defer cancel()
-		if _, err = b.finish(ctx); err != nil {
+		if _, err = b.finish(ctx, true); err != nil {
 			err = fmt.Errorf("the results of sandbox %s were not saved: %w", b.id, err)
 			entry.Detail = err.Error()
 		}

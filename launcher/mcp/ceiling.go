@@ -36,7 +36,7 @@ func newCeiling(ctx context.Context, client *launcher.Client, job launcher.Job, 
 	if err != nil {
 		return grant{}, err
 	}
-	job.Platform, job.OutDir, job.Receipt, job.Network.Allow = platform, "", false, m.Egress
+	job.Platform, job.OutDir, job.Discard, job.Receipt, job.Network.Allow = platform, "", false, false, m.Egress
 	job.Limits.CPUs, job.Limits.Memory, job.Limits.PIDs = m.Limits.CPUs, m.Limits.Memory, m.Limits.PIDs
 	g := grant{job: job, image: defaultImage, images: map[string]string{defaultImage: job.Image}, gate: m.Network.Packages.Hosts()}
 	maps.Copy(g.images, extra)

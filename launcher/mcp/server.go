@@ -31,7 +31,8 @@ type Server struct {
 	Client *launcher.Client
 	// Job is the ceiling: a sandbox gets all of it, less what the model gives up. Its
 	// Timeout bounds each command. If it has an OutDir, each sandbox leaves its /out and
-	// its receipt there, in a folder named by its id. It has no command and no streams.
+	// its receipt there, in a folder named by its id. With none, and unless it says Discard,
+	// /out goes to Client.Unclaimed. It has no command and no streams.
 	Job launcher.Job
 	// Images are those that the model may choose instead of the Job's, by names that it sees.
 	Images map[string]string

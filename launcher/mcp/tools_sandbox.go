@@ -3,9 +3,11 @@ package mcp
 import (
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
@@ -112,7 +114,18 @@ func (c *call) deleteCheckpoint(_ context.Context, in checkpointName) (*removed,
 	return &removed{Removed: in.Checkpoint}, c.removeCheckpoint(in.Checkpoint)
 }
 
-func (c *call) destroy(_ context.Context, in target) (*removed, error) {
+func (c *call) destroy(ctx context.Context, in target) (*removed, error) {
+	if b, done, err := c.borrow(in.Sandbox); err == nil {
+		if c.saves() {
+			// The call may be cancelled, and any other failure gets a second try below.
+			saving, cancel := context.WithTimeout(context.WithoutCancel(ctx), collectTime)
+			_, err = b.finish(saving, false)
+			cancel()
+		}
+		if done(); errors.Is(err, launcher.ErrOverLimit) {
+			return nil, fmt.Errorf("%w: remove files from /out, and call this again", err)
+		}
+	}
 	c.mu.Lock()
 	b := c.boxes[in.Sandbox]
 	delete(c.boxes, in.Sandbox)
@@ -122,6 +135,9 @@ func (c *call) destroy(_ context.Context, in target) (*removed, error) {
 	}
 	err := b.destroy("destroyed")
 	c.report(err)
+	if result := b.finished.Load(); err == nil && result != nil && result.ExitStatus != 0 && result.SavedIn != "" {
+		err = fmt.Errorf("the sandbox is destroyed, and not all of /out was saved: %s", plain(strings.Join(result.LeftOut, "; ")))
+	}
 	return &removed{Removed: b.id}, err
 }
 
@@ -136,7 +152,7 @@ type receiptInfo struct {
 
 // receipt leaves out the disclosure, which opens the operator's inputs and variables.
 func (c *call) receipt(ctx context.Context, b *box, _ target) (*receiptInfo, error) {
-	result, err := b.finish(ctx)
+	result, err := b.finish(ctx, false)
 	if err != nil {
 		return nil, err
 	}
@@ -145,6 +161,6 @@ func (c *call) receipt(ctx context.Context, b *box, _ target) (*receiptInfo, err
 		Annotations: &sdk.Annotations{Audience: []sdk.Role{"user"}},
 	})
 	return &receiptInfo{
-		Sandbox: b.id, Manifest: b.manifest, SHA256: fmt.Sprintf("%x", sha256.Sum256(result.Receipt)), Bytes: len(result.Receipt), Saved: c.Job.OutDir != "",
+		Sandbox: b.id, Manifest: b.manifest, SHA256: fmt.Sprintf("%x", sha256.Sum256(result.Receipt)), Bytes: len(result.Receipt), Saved: c.Job.OutDir != "" && result.ExitStatus == 0,
 	}, nil
 }

@@ -44,7 +44,7 @@ func (w *Wrapper) Review(ctx context.Context) (review *Review, err error) {
 		return nil, err
 	}
 	trial := *w
-	trial.Job.OutDir, trial.Job.Receipt = "", false
+	trial.Job.OutDir, trial.Job.Discard, trial.Job.Receipt = "", true, false
 	_, err = trial.with(ctx, func(ctx context.Context, p *peer, started launcher.Result) (err error) {
 		ctx, cancel := context.WithTimeoutCause(ctx, answerTime, errSilent)
 		defer cancel()

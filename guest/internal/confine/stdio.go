@@ -95,6 +95,13 @@ func (p *Process) Resize(size wire.Resize) {
 	})
 }
 
+// CloseStream makes the command's next write to wire.Stdout or wire.Stderr fail.
+func (p *Process) CloseStream(which wire.Type) {
+	if o, ok := map[wire.Type]io.Reader{wire.Stdout: p.Stdout, wire.Stderr: p.Stderr}[which].(*output); ok {
+		_ = o.file.Close()
+	}
+}
+
 // closeStdio also releases whoever is blocked on one of the streams.
 func (p *Process) closeStdio() {
 	for _, o := range p.outputs {

@@ -169,6 +169,8 @@ type refusal struct {
 	Code    code               `json:"code"`
 	Message string             `json:"message"`
 	Missing []manifest.Bytes32 `json:"missing,omitempty"`
+	// Longest is the tenant's limit, if a VM was to be kept for longer.
+	Longest Duration `json:"longest,omitempty"`
 }
 
 func refuse(c code, format string, args ...any) *refusal {
@@ -178,6 +180,9 @@ func refuse(c code, format string, args ...any) *refusal {
 func (r *refusal) Error() string { return r.Message }
 
 func (r *refusal) Unwrap() error {
+	if r.Longest > 0 {
+		return &host.KeepLimitError{Longest: time.Duration(r.Longest)}
+	}
 	return map[code]error{codeNotFound: host.ErrNotFound, codeDied: host.ErrDiedBooting, codeBusy: ErrBusy, codePaused: host.ErrPaused}[r.Code]
 }
 

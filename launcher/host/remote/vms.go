@@ -241,7 +241,9 @@ func (s *Server) keep(r *http.Request, c caller, in keepRequest) (none, error) {
 	if in.TTL <= 0 {
 		return none{}, refuse(codeInvalid, "the time to keep a VM must be positive")
 	} else if in.TTL > c.Quota.Keep && !s.private() {
-		return none{}, refuse(codeTooLarge, "the tenant %q may keep a VM for %v, and not for %v", c.Name, time.Duration(c.Quota.Keep), time.Duration(in.TTL))
+		refused := refuse(codeTooLarge, "the tenant %q may keep a VM for %v, and not for %v", c.Name, time.Duration(c.Quota.Keep), time.Duration(in.TTL))
+		refused.Longest = c.Quota.Keep
+		return none{}, refused
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()

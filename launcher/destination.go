@@ -1,0 +1,270 @@
+package launcher
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/cloister/cloister/launcher/internal/cache"
+)
+
+// draftPrefix starts the name of what is in a folder of results only while they arrive.
+const draftPrefix = ".cloister-tmp-"
+
+func (job Job) wantsOutput() bool { return job.OutDir != "" || !job.Discard }
+
+// protected returns the absolute paths that job's results must never replace.
+func (job Job) protected() (paths []string) {
+	names := slices.Clone(job.Protected)
+	for _, in := range job.Inputs {
+		names = append(names, in.Path)
+	}
+	for _, name := range names {
+		if abs, err := filepath.Abs(name); err == nil && name != "" {
+			paths = append(paths, abs)
+		}
+	}
+	slices.Sort(paths)
+	return slices.Compact(paths)
+}
+
+// checkDestination finds out before a run that its results could not be kept, or would
+// replace what they must not. It creates nothing, so that a refused run leaves nothing.
+func (c *Client) checkDestination(job Job) error {
+	dir := job.OutDir
+	if err := checkWritable(dir); err != nil || dir == "" || !isTaken(dir) {
+		return err
+	} else if !job.Overwrite {
+		return fmt.Errorf("--out %q is not empty: name a new folder, or give --overwrite to replace all that it holds after a success", dir)
+	}
+	c, err := c.withDefaults()
+	if err != nil {
+		return err
+	}
+	home, _ := os.UserHomeDir()
+	for _, kept := range [][2]string{
+		{".", "the working directory"}, {home, "your home folder"}, {c.Dirs.State, "Cloister's keys"}, {c.Dirs.Cache, "Cloister's cache"},
+		{filepath.Join(dir, ".git"), "a git repository"},
+	} {
+		if _, err := os.Lstat(kept[0]); err == nil && holds(dir, kept[0]) {
+			return fmt.Errorf("--overwrite would remove all that %q holds, and that includes %s: give --out a folder of its own", dir, kept[1])
+		}
+	}
+	return CheckReplaceable(dir, job.protected())
+}
+
+// CheckReplaceable fails if to replace the file or folder name would change one of those
+// that are protected.
+func CheckReplaceable(name string, protected []string) error {
+	for _, other := range protected {
+		if holds(name, other) || holds(other, name) {
+			return fmt.Errorf("to replace %q would change %q, which the job reads: choose another name", name, other)
+		}
+	}
+	return nil
+}
+
+// holds reports whether inner is outer or lies below it, as it is spelled or as its links lead.
+func holds(outer, inner string) bool {
+	want, err := os.Stat(outer)
+	if err != nil {
+		return false
+	}
+	spelled, _ := filepath.Abs(inner)
+	resolved, _ := filepath.EvalSymlinks(spelled)
+	for _, name := range []string{spelled, resolved} {
+		for below := ""; name != below; name, below = filepath.Dir(name), name {
+			if info, err := os.Stat(name); err == nil && os.SameFile(info, want) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// isTaken reports whether there is anything at name but an empty folder.
+func isTaken(name string) bool {
+	if _, err := os.Lstat(name); err != nil {
+		return false
+	}
+	entries, err := readFolder(name)
+	return err != nil || len(entries) > 0
+}
+
+// readFolder passes over the empty folder that a new file system comes with.
+func readFolder(dir string) ([]fs.DirEntry, error) {
+	entries, err := os.ReadDir(dir)
+	return slices.DeleteFunc(entries, func(e fs.DirEntry) bool {
+		if e.Name() != "lost+found" || !e.IsDir() {
+			return false
+		}
+		found, _ := os.ReadDir(filepath.Join(dir, e.Name()))
+		return len(found) == 0
+	}), err
+}
+
+func checkWritable(dir string) error {
+	if dir == "" {
+		return nil
+	}
+	existing := filepath.Clean(dir)
+	info, err := os.Stat(existing)
+	for errors.Is(err, fs.ErrNotExist) && filepath.Dir(existing) != existing {
+		existing = filepath.Dir(existing)
+		info, err = os.Stat(existing)
+	}
+	if err == nil && !info.IsDir() {
+		err = errors.New("it is not a folder")
+	}
+	if err == nil {
+		var probe *cache.File
+		if probe, err = cache.Create(existing, 0o600); err == nil {
+			probe.Discard()
+			return nil
+		}
+	}
+	return fmt.Errorf("cannot write results to %q: %w", dir, withoutPath(err))
+}
+
+// A destination chooses the folder that a run's output is written to, and then puts
+// that in its place. The caller must call close.
+type destination struct {
+	client    *Client
+	outDir    string
+	overwrite bool
+
+	dir string
+	// staged says that dir is a temporary folder in outDir, which holds something already.
+	staged bool
+	// diverted is why dir is not outDir.
+	diverted error
+}
+
+func (p *plan) destination() *destination {
+	return &destination{client: p.Client, outDir: p.job.OutDir, overwrite: p.job.Overwrite}
+}
+
+// open returns an empty folder. It looks at outDir again, which may have changed during the run.
+func (d *destination) open() (_ string, err error) {
+	if d.outDir != "" {
+		if d.staged = isTaken(d.outDir); d.staged {
+			d.dir, err = os.MkdirTemp(d.outDir, draftPrefix)
+		} else {
+			d.dir, err = d.outDir, os.MkdirAll(d.outDir, 0o700)
+		}
+		if err == nil {
+			return d.dir, nil
+		}
+		d.staged, d.diverted = false, fmt.Errorf("cannot write results to %q: %w", d.outDir, withoutPath(err))
+	}
+	pattern := "cloister-out-" + stamp() + "-"
+	if d.client.Unclaimed != "" {
+		if d.dir, err = os.MkdirTemp(d.client.Unclaimed, pattern); err == nil {
+			return d.dir, nil
+		}
+	}
+	parent := filepath.Join(d.client.Dirs.State, "unclaimed")
+	if d.dir, err = "", os.MkdirAll(parent, 0o700); err == nil {
+		d.dir, err = os.MkdirTemp(parent, pattern)
+	}
+	return d.dir, err
+}
+
+func stamp() string { return time.Now().Format("20060102-150405") }
+
+// close notes in r where the output is. whole says that all of it arrived, and was signed for.
+func (d *destination) close(whole bool, r *Result) error {
+	switch {
+	case d.dir == "":
+		return d.diverted
+	case d.dir == d.outDir:
+		if r.SavedIn = d.dir; r.Outcome == Exited && r.ExitStatus != 0 && isTaken(d.dir) {
+			d.client.Warn(fmt.Sprintf("the workload failed, so its files in %q may be incomplete", d.dir))
+		}
+		return nil
+	case d.staged && d.overwrite && whole && r.succeeded():
+		return d.replace(r)
+	}
+	var occupied error
+	if d.staged && !d.overwrite {
+		occupied = fmt.Errorf("--out %q is no longer empty", d.outDir)
+	}
+	if os.Remove(d.dir) == nil { // which it is only if it is empty
+		return errors.Join(d.diverted, occupied)
+	}
+	if r.SavedIn = d.dir; d.staged {
+		r.SavedIn = d.moveBeside(d.dir, "failed")
+		d.client.Warn(fmt.Sprintf("%q is left as it was, and this run's output is in %q", d.outDir, r.SavedIn))
+	} else if d.diverted == nil {
+		d.client.Warn(fmt.Sprintf("the output is saved in %q: --out DIR chooses the folder, and --discard drops it", d.dir))
+	} else {
+		d.client.Warn(fmt.Sprintf("the output is saved in %q", d.dir))
+	}
+	return errors.Join(d.diverted, occupied)
+}
+
+// replace moves entries and not outDir itself, which may be a link or a mount point.
+func (d *destination) replace(r *Result) error {
+	r.SavedIn = d.dir
+	earlier, err := os.MkdirTemp(d.outDir, draftPrefix)
+	if err != nil {
+		return fmt.Errorf("replace %q: %w; the output is in %q", d.outDir, err, d.dir)
+	}
+	if err := moveEntries(d.outDir, earlier, filepath.Base(d.dir), filepath.Base(earlier)); err != nil {
+		err = errors.Join(err, moveEntries(earlier, d.outDir), os.Remove(earlier))
+		r.SavedIn = d.moveBeside(d.dir, "new")
+		return fmt.Errorf("replace %q: %w; the output is in %q", d.outDir, err, r.SavedIn)
+	}
+	if err := moveEntries(d.dir, d.outDir); err != nil {
+		return fmt.Errorf("replace %q: %w; some output is in %q, and the earlier files are in %q", d.outDir, err, d.dir, earlier)
+	}
+	if r.SavedIn = d.outDir; r.Outcome == Withheld {
+		d.client.Warn(fmt.Sprintf("only the recipients can tell whether the job succeeded, so the earlier output is kept in %q", d.moveBeside(earlier, "earlier")))
+		return removeAll(d.dir)
+	}
+	return errors.Join(removeAll(d.dir), removeAll(earlier))
+}
+
+// moveBeside gives a folder in outDir a name beside outDir, and returns where it then is.
+func (d *destination) moveBeside(dir, word string) string {
+	outDir, _ := filepath.Abs(d.outDir)
+	if filepath.Base(outDir) == filepath.Base(d.outDir) {
+		outDir = filepath.Clean(d.outDir)
+	}
+	name := fmt.Sprintf("%s.%s-%s-%s", outDir, word, stamp(), filepath.Base(dir)[len(draftPrefix):])
+	if os.Rename(dir, name) != nil {
+		return dir
+	}
+	return name
+}
+
+func moveEntries(from, to string, except ...string) error {
+	entries, err := readFolder(from)
+	for _, e := range entries {
+		if err != nil || slices.Contains(except, e.Name()) {
+			continue
+		}
+		source, target := filepath.Join(from, e.Name()), filepath.Join(to, e.Name())
+		// A folder can get another parent only while it is writable.
+		if info, statErr := e.Info(); statErr == nil && info.IsDir() && info.Mode()&0o200 == 0 && os.Chmod(source, info.Mode()|0o200) == nil {
+			defer func() { _ = os.Chmod(target, info.Mode()) }()
+		}
+		err = os.Rename(source, target)
+	}
+	return err
+}
+
+// removeAll also removes what read-only folders hold.
+func removeAll(dir string) error {
+	_ = filepath.WalkDir(dir, func(name string, e fs.DirEntry, _ error) error {
+		if e != nil && e.IsDir() {
+			_ = os.Chmod(name, 0o700) // or else RemoveAll says why it cannot go on
+		}
+		return nil
+	})
+	return os.RemoveAll(dir)
+}

@@ -1,0 +1,85 @@
+package launcher
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+)
+
+// makeFiles makes each file, with its folders, in the working directory.
+func makeFiles(t *testing.T, names ...string) {
+	for _, name := range names {
+		check(t, errors.Join(os.MkdirAll(filepath.Dir(name), 0o755), os.WriteFile(name, nil, 0o644)))
+	}
+}
+
+func TestWhatOverwriteMayReplace(t *testing.T) {
+	t.Chdir(t.TempDir())
+	makeFiles(t, "old/file", "data/raw/rows", "holder/input", "conf/policy", "repo/.git/config", "keys/state/key", "target")
+	check(t, errors.Join(os.Symlink("holder", "alias"), os.Mkdir("linked", 0o755), os.Symlink("../target", "linked/input"), os.MkdirAll("mount/lost+found", 0o700)))
+	client := &Client{Dirs: Dirs{State: "keys/state", Cache: t.TempDir()}}
+	job := Job{Inputs: []Input{{Path: "data"}, {Path: "alias/input"}, {Path: "linked/input"}}, Protected: []string{"conf/policy"}}
+	for dir, want := range map[string]string{
+		"new": "", "mount": "", "data/new": "", "old": "",
+		"data": "which the job reads", "data/raw": "which the job reads", "holder": "which the job reads", "alias": "which the job reads",
+		"linked": "which the job reads", "conf": "which the job reads",
+		".": "the working directory", "..": "the working directory", "repo": "a git repository", "keys": "Cloister's keys",
+	} {
+		job.OutDir, job.Overwrite = dir, true
+		if err := client.checkDestination(job); (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: got %v, want %q", dir, err, want)
+		}
+		job.Overwrite = false
+		if err := client.checkDestination(job); (err == nil) != (want == "" && dir != "old") || err != nil && !strings.Contains(err.Error(), "--overwrite") {
+			t.Errorf("%s, without Overwrite: got %v", dir, err)
+		}
+	}
+}
+
+func TestOnlyASuccessReplacesEarlierOutput(t *testing.T) {
+	for name, c := range map[string]struct {
+		overwrite, whole bool
+		result           Result
+		inside, beside   string
+	}{
+		"a success":                  {true, true, Result{Outcome: Exited}, "new", ""},
+		"a failure":                  {true, true, Result{Outcome: Exited, ExitStatus: 1}, "old", "new"},
+		"a timeout":                  {true, true, Result{Outcome: TimedOut}, "old", "new"},
+		"output that is not whole":   {true, false, Result{Outcome: Exited}, "old", "new"},
+		"an outcome that is sealed":  {true, true, Result{Outcome: Withheld}, "new", "old"},
+		"a folder filled since then": {false, true, Result{Outcome: Exited}, "old", "new"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Chdir(t.TempDir())
+			makeFiles(t, "out/old")
+			d := &destination{client: &Client{Warn: func(string) {}}, outDir: "out", overwrite: c.overwrite}
+			dir, err := d.open()
+			check(t, err)
+			makeFiles(t, filepath.Join(dir, "new"))
+			err = d.close(c.whole, &c.result)
+			beside, _ := filepath.Glob("out.*/*")
+			if (err == nil) != c.overwrite || !slices.Equal(list(t, "out"), []string{c.inside}) || filepath.Base(strings.Join(beside, "")) != filepath.Base(c.beside) {
+				t.Errorf("got %v, with %q inside and %q beside", err, list(t, "out"), beside)
+			}
+			if _, err := os.Stat(filepath.Join(c.result.SavedIn, "new")); err != nil {
+				t.Errorf("SavedIn: %v", err)
+			}
+		})
+	}
+}
+
+func TestOutputIsSavedElsewhereIfItsFolderIsGone(t *testing.T) {
+	t.Chdir(t.TempDir())
+	makeFiles(t, "file")
+	d := &destination{client: &Client{Warn: func(string) {}, Unclaimed: "absent", Dirs: Dirs{State: "state"}}, outDir: "file/out"}
+	dir, err := d.open()
+	check(t, err)
+	makeFiles(t, filepath.Join(dir, "new"))
+	var r Result
+	if err := d.close(true, &r); err == nil || filepath.Dir(r.SavedIn) != filepath.Join("state", "unclaimed") {
+		t.Errorf("got %v, and the output in %q", err, r.SavedIn)
+	}
+}

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"os"
 	"path"
 	"slices"
@@ -20,12 +21,14 @@ import (
 	"github.com/cloister/cloister/guest/wire"
 )
 
-// A heritage is what brokers have said of this guest's checkpoints.
+// A heritage is what this guest's checkpoints must carry on.
 type heritage struct {
 	lineage []manifest.Received
 	// own and restored hold the brokers' shares: for the checkpoints that this guest
 	// makes, and for the one that it starts from.
 	own, restored map[manifest.Bytes32][]byte
+	// readOnly has the paths that were read-only in the checkpoint that this guest starts from.
+	readOnly map[string]bool
 }
 
 // keep notes one release. Only a broker that gave nothing but the owner's own secrets,
@@ -52,8 +55,8 @@ func (h *heritage) keep(m *manifest.Manifest, broker manifest.Bytes32, released 
 	h.lineage = manifest.Lineage(h.lineage)
 }
 
-func (b *sandbox) files() state.Files {
-	return state.Files{Folders: b.spec.Writable, UID: b.spec.UID, Image: b.first.manifest.Image.RootHash.String(), OpenImage: openInImage}
+func (b *sandbox) files(readOnly map[string]bool) state.Files {
+	return state.Files{Folders: b.spec.Writable, UID: b.spec.UID, Image: b.first.manifest.Image.RootHash.String(), OpenImage: openInImage, ReadOnly: readOnly}
 }
 
 // openInImage is called as the workload, which does not see the image by itself.
@@ -82,6 +85,11 @@ func (b *sandbox) checkpoint(conn *wire.Conn, ownerShare manifest.Bytes32) error
 	if sealed && len(h.lineage) == 0 {
 		return refuse("this sandbox's output is sealed, and with no broker's secret in it its owner alone could open a checkpoint")
 	}
+	readOnly, err := s.inputPaths()
+	if err != nil {
+		return err
+	}
+	maps.Copy(readOnly, h.readOnly)
 	conn.Pulse() // a copy may have to end first, and files are compared with the image
 	b.still.Lock()
 	defer b.still.Unlock()
@@ -102,7 +110,7 @@ func (b *sandbox) checkpoint(conn *wire.Conn, ownerShare manifest.Bytes32) error
 	hash, frames := sha256.New(), bufio.NewWriterSize(framer{conn}, wire.ChunkSize)
 	err = b.frozen(func() error {
 		return key.Seal(io.MultiWriter(hash, &size, frames), sealed, func(w io.Writer) error {
-			return b.box.As(func() error { return b.files().Save(w, wire.CheckpointRoom(s.manifest.Limits.Disk)) })
+			return b.box.As(func() error { return b.files(readOnly).Save(w, wire.CheckpointRoom(s.manifest.Limits.Disk)) })
 		})
 	})
 	if err == nil {
@@ -136,21 +144,19 @@ func (b *sandbox) restore() error {
 	if err != nil {
 		return refuse(err.Error())
 	}
-	var inputs []string
-	for _, in := range s.manifest.Inputs {
-		name, err := s.open(in.Name, "an input's name")
-		if err != nil {
-			return err
-		}
-		inputs = append(inputs, path.Join("/sandbox", name))
+	inputs, err := s.inputPaths()
+	if err != nil {
+		return err
 	}
+	readOnly := map[string]bool{}
+	s.released.heritage.readOnly = readOnly
 
 	var loading error
 	hash := sha256.New()
 	ciphertext := io.TeeReader(io.LimitReader(&stdinFrames{conn: s.conn}, c.Size), hash)
 	plain, damaged := age.Decrypt(ciphertext, key)
 	if damaged == nil {
-		loading = b.box.As(func() error { return b.files().Load(plain, inputs) })
+		loading = b.box.As(func() error { return b.files(readOnly).Load(plain, slices.Collect(maps.Keys(inputs))) })
 		// Only its last chunk shows that a file is whole. age keeps an earlier error.
 		_, damaged = io.Copy(io.Discard, plain)
 	}
@@ -167,7 +173,7 @@ func (b *sandbox) restore() error {
 	case loading != nil:
 		return s.discreet(fmt.Errorf("restore the checkpoint: %w", loading))
 	}
-	return nil
+	return s.discreet(b.box.InMounts(func() error { return lockInputs("", readOnly) }))
 }
 
 // stdinFrames reads Stdin frames, up to an empty one.

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"path"
 	"path/filepath"
@@ -89,26 +90,39 @@ func (s *session) lockRoot(spec *confine.Spec) error {
 		}
 	}
 	spec.Writable = writable
-	if err := s.lockInputs(); err != nil || slices.Contains(writable, "/") {
+	inputs, err := s.inputPaths()
+	if err != nil {
+		return err
+	}
+	if err := lockInputs(rootDir, inputs); err != nil || slices.Contains(writable, "/") {
 		return err
 	}
 	return makeReadOnly(rootDir)
 }
 
-// lockInputs mounts each read-only input on itself. A mount point cannot be
-// renamed or removed, so the folders that lead to it become mount points too.
-func (s *session) lockInputs() error {
-	pinned := map[string]bool{}
+// inputPaths says of each input, by the workload's path, whether it is read-only.
+func (s *session) inputPaths() (map[string]bool, error) {
+	paths := map[string]bool{}
 	for _, input := range s.manifest.Inputs {
-		if !input.ReadOnly {
-			continue
-		}
 		name, err := s.open(input.Name, "an input's name")
 		if err != nil {
-			return err
+			return nil, err
 		}
-		at := rootDir + "/sandbox"
-		for part := range strings.SplitSeq(name, "/") {
+		paths[path.Join("/sandbox", name)] = input.ReadOnly
+	}
+	return paths, nil
+}
+
+// lockInputs mounts each read-only path of the workload on itself, below root. A mount point
+// cannot be renamed or removed, so the folders that lead to it become mount points too.
+func lockInputs(root string, readOnly map[string]bool) error {
+	pinned := map[string]bool{root + "/sandbox": true}
+	for _, name := range slices.Sorted(maps.Keys(readOnly)) {
+		if !readOnly[name] {
+			continue
+		}
+		at := root
+		for part := range strings.SplitSeq(name[1:], "/") {
 			if at += "/" + part; pinned[at] {
 				continue
 			}

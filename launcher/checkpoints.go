@@ -56,6 +56,8 @@ type choices struct {
 	// Image and Policy say that the job named one.
 	Image  bool `json:"image,omitempty"`
 	Policy bool `json:"policy,omitempty"`
+	// Disk is where the image was found.
+	Disk string `json:"disk,omitempty"`
 }
 
 // ErrUnknownCheckpoint means that no checkpoint with that id, or of a sandbox with that
@@ -111,6 +113,7 @@ func (c *Client) RemoveCheckpoint(ctx context.Context, id string) error {
 	if err != nil {
 		return err
 	}
+	defer c.dropImages()
 	return os.Remove(c.Dirs.stubs().path(id))
 }
 
@@ -124,6 +127,7 @@ func (c *Client) ForgetCheckpoint(id string) error {
 	if errors.Is(err, ErrUnknownCheckpoint) {
 		return err
 	}
+	defer c.dropImages()
 	return errors.Join(c.Dirs.shelf().Delete(context.Background(), s.Described.SHA256), os.Remove(c.Dirs.stubs().path(id)))
 }
 
@@ -158,7 +162,12 @@ func (c *Client) findStub(id string) (stub, error) {
 	if !errors.Is(err, ErrUnknownCheckpoint) || id == "" {
 		return s, err
 	}
-	if latest, found := c.latestStub(func(s stub) bool { return s.Checkpoint.Sandbox == id }); found {
+	strict, unreadable := *c, ""
+	strict.Warn = func(message string) { unreadable = message }
+	latest, found := strict.latestStub(func(s stub) bool { return s.Checkpoint.Sandbox == id })
+	if unreadable != "" {
+		return s, fmt.Errorf("%s, and may be that sandbox's latest checkpoint: name a checkpoint by its own id", unreadable)
+	} else if found {
 		return latest, nil
 	}
 	return s, err

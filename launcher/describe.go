@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"maps"
 	"path"
+	"path/filepath"
 	"slices"
 	"strings"
 	"unicode/utf8"
@@ -32,6 +33,8 @@ type plan struct {
 	disk    *image.Disk
 	policy  *policies.Policy
 	source  attest.Source // nil without hardware
+	// launching is false if the job is only described.
+	launching bool
 
 	manifest   *manifest.Manifest
 	disclosure manifest.Disclosure
@@ -69,7 +72,7 @@ func (c *Client) describe(ctx context.Context, job Job, mode wire.Mode, r *Resul
 	if err != nil {
 		return nil, err
 	}
-	if p.mode = mode; mode == wire.Sandbox {
+	if p.mode, p.launching = mode, true; mode == wire.Sandbox {
 		p.manifest.Interactive = true
 	}
 	if err := p.checkLaunch(); err != nil {
@@ -198,9 +201,15 @@ func (p *plan) complete(ctx context.Context) (err error) {
 		return err
 	}
 	if p.job.Image != "" {
-		store := image.Store{Dir: p.Dirs.Images(), Progress: p.Progress, Warn: p.Warn}
+		store := image.Store{Dir: p.Dirs.Images(), Progress: p.Progress}
+		// A policy must not be written or tested for what a tag once named.
+		if p.launching {
+			store.Warn = p.Warn
+		}
 		if p.disk, err = store.Get(ctx, p.job.Image); err != nil {
-			return err
+			if p.disk = p.restoredImage(ctx); p.disk == nil {
+				return err
+			}
 		}
 	} else {
 		if err := p.openBundle(ctx); err != nil {
@@ -208,6 +217,7 @@ func (p *plan) complete(ctx context.Context) (err error) {
 		}
 		p.disk = p.bundle.Image
 	}
+	p.choices.Disk, _ = filepath.Abs(p.disk.Path) // or else a checkpoint keeps no image
 	p.manifest.Image = manifest.Image{RootHash: p.disk.RootHash, Blocks: p.disk.Blocks, Name: strings.ToValidUTF8(p.disk.Name, "?"), Digest: p.disk.Digest}
 	if p.encoded, err = p.manifest.Encode(); err != nil {
 		return err

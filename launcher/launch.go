@@ -122,7 +122,7 @@ func (p *plan) diagnose(ctx context.Context, err error) error {
 		return fmt.Errorf("%w\nits VMM may have been killed, or its host be out of memory, or of room in a tmpfs that holds the cache", err)
 	}
 	cure := `"cloister setup" makes the default image again`
-	if p.job.Image != "" {
+	if p.disk != p.bundle.Image {
 		cure = fmt.Sprintf(`after "cloister image rm %s" the next run converts the image again`, p.disk.RootHash)
 	}
 	return &RefusedError{

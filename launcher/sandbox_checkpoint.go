@@ -40,6 +40,9 @@ func (s *Sandbox) Checkpoint(ctx context.Context, brokers ...keys.Releaser) (Che
 		t.Checkpoint.Runner = cmp.Or(c.RunnerName, "unnamed")
 	}
 	// Each step makes the next one safe, and none touches an earlier checkpoint.
+	if err := s.vg.keepImage(); err != nil {
+		return Checkpoint{}, fmt.Errorf("keep the checkpoint's image: %w", err)
+	}
 	if err := shelf.Put(ctx, t.Described.SHA256, t.Described.Size, t.content()); err != nil {
 		return Checkpoint{}, fmt.Errorf("store the checkpoint: %w", err)
 	}

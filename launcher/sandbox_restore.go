@@ -61,6 +61,10 @@ func (c *Client) resolve(ctx context.Context, job Job) (*Client, Job, error) {
 		return c, job, err
 	}
 	c.Kernel = cmp.Or(c.Kernel, from.stub.Choices.Kernel)
+	// If a default image is gone, today's may still do.
+	if was := from.stub.Choices; was.Image || was.needsImage(from.parent) && from.image(c.Dirs) != nil {
+		job.Image = cmp.Or(job.Image, from.parent.Image.RootHash.String())
+	}
 	err = from.bequeath(&job)
 	return c, job, err
 }
@@ -99,9 +103,6 @@ func (o *Origin) find(ctx context.Context, c *Client) (err error) {
 func (o *Origin) bequeath(job *Job) error {
 	m, s := o.parent, o.stub
 	job.Platform, job.Policy, job.WorkDir = cmp.Or(job.Platform, s.Checkpoint.Platform), cmp.Or(job.Policy, s.Policy), cmp.Or(job.WorkDir, m.WorkDir)
-	if job.Image == "" && s.Choices.Image {
-		job.Image = m.Image.RootHash.String()
-	}
 	if len(job.Command) == 0 && !job.SkipEntrypoint {
 		command, ok := m.OpenCommand(s.Disclosure)
 		if !ok {
@@ -172,6 +173,7 @@ func (p *plan) describeOrigin() error {
 		m.Egress, m.Network = o.parent.Egress, o.parent.Network
 	}
 	if !o.FilesOnly {
+		inheritBounds(&m.Network, o.parent.Network)
 		for _, was := range o.parent.Network.Credentials {
 			// The secret is inherited, and so would become a file.
 			if !slices.ContainsFunc(m.Network.Credentials, func(c manifest.Credential) bool { return c.Secret == was.Secret }) {
@@ -187,6 +189,16 @@ func (p *plan) describeOrigin() error {
 		p.addBroker(b)
 	}
 	return nil
+}
+
+// inheritBounds keeps a new network from lifting the caps and denials that it does not mention.
+func inheritBounds(n *manifest.Network, was manifest.Network) {
+	n.MaxUpload, n.MaxDownload = cmp.Or(n.MaxUpload, was.MaxUpload), cmp.Or(n.MaxDownload, was.MaxDownload)
+	for _, e := range []manifest.Ecosystem{manifest.Pip, manifest.NPM} {
+		if index := n.Packages.Index(e); index.URL != "" {
+			index.Deny = slices.Compact(slices.Sorted(slices.Values(slices.Concat(index.Deny, was.Packages.Index(e).Deny))))
+		}
+	}
 }
 
 // sendCheckpoint passes on what the host has. The guest judges it.

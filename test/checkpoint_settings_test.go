@@ -53,6 +53,7 @@ func TestCheckpointKeepsImageAndCredential(t *testing.T) {
 	must("sandbox", "exec", first, "--", "sh", "-c", "echo saved >/app/note")
 	saved := must("sandbox", "checkpoint", first)
 	must("sandbox", "rm", first)
+	must("image", "rm", image) // the checkpoint has only the name of /app/fetch.py
 
 	from := []string{"sandbox", "create", "--from", saved}
 	for want, args := range map[string][]string{
@@ -66,6 +67,10 @@ func TestCheckpointKeepsImageAndCredential(t *testing.T) {
 	second := create(from[2:], secret, route)
 	got := must("sandbox", "exec", second, "--", "sh", "-c", "cat /app/note /run/secrets/key; python3 /app/fetch.py https://api.test/")
 	requireAll(t, "the output", got, "saved\ncloister-placeholder-key", "hello from api.test")
+	must("sandbox", "checkpoint", "rm", saved)
+	if kept, _ := filepath.Glob(strings.TrimPrefix(home, "CLOISTER_HOME=") + "/state/checkpoint-images/*"); len(kept) != 1 {
+		t.Errorf("a sandbox that can still make a checkpoint is left with the images %q", kept)
+	}
 	if !strings.Contains(u.heard.String(), "Bearer "+token) {
 		t.Error("the credential did not arrive")
 	}

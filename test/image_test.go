@@ -3,6 +3,7 @@ package test
 import (
 	"archive/tar"
 	"bytes"
+	"context"
 	"crypto/rand"
 	"io"
 	"log"
@@ -146,5 +147,24 @@ open deleted: no such file or directory
 	status, stdout, stderr = outcome(t, runCommand(t, "--image", ref))
 	if status != 123 || strings.Contains(stdout, "data:") || !strings.Contains(stderr, "failed check: root_disk\n    expected  "+disk.RootHash.String()) {
 		t.Errorf("a flipped bit: status %d, stdout %q, stderr %q", status, stdout, stderr)
+	}
+}
+
+func TestOnlyARunTakesATagsLastImage(t *testing.T) {
+	needVM(t)
+	t.Parallel()
+	var ref string
+	t.Run("while the registry answers", func(t *testing.T) {
+		ref, _ = publishProbe(t)
+		if status, _, stderr := outcome(t, commandIn(t, t.TempDir(), "policy", "init", "--simulate", "--image", ref, "--", "data")); status != 0 {
+			t.Errorf("policy init: status %d, %s", status, stderr)
+		}
+	})
+	t.Cleanup(func() { _, _ = (&image.Store{Dir: newClient(t).Dirs.Images()}).Remove(context.Background(), ref) })
+	if status, stdout, stderr := outcome(t, commandIn(t, t.TempDir(), "policy", "init", "--simulate", "--image", ref, "--", "data")); status == 0 || stdout != "" {
+		t.Errorf("policy init: status %d, %s", status, stderr)
+	}
+	if status, _, stderr := outcome(t, runCommand(t, "--image", ref)); status != 0 || !strings.Contains(stderr, "may be out of date") {
+		t.Errorf("run: status %d, %s", status, stderr)
 	}
 }

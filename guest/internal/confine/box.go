@@ -184,6 +184,10 @@ func (b *Box) As(f func() error) error {
 	})
 }
 
+// InMounts calls f as the agent, with the workload's view of the files. No process of the
+// workload may be running, since it could lead f astray with links.
+func (b *Box) InMounts(f func() error) error { return b.within(unix.CLONE_NEWNS, f) }
+
 var errClosed = errors.New("the sandbox has ended")
 
 // Close returns once no process is left, with what all of them used.

@@ -47,6 +47,9 @@ func (f Files) Load(r io.Reader, inputs []string) error {
 		if l.seen[h.Name] = true; l.isInput(h.Name) {
 			continue
 		}
+		if h.PAXRecords[readOnly] != "" && l.ReadOnly != nil {
+			l.ReadOnly[h.Name] = true
+		}
 		if err = l.create(h, archive); errors.Is(err, errAbsent) {
 			continue
 		} else if err == nil && h.Typeflag == tar.TypeDir {
@@ -176,8 +179,14 @@ func (l *loader) stamp(h *tar.Header) error {
 	if err != nil || !l.owns(info) {
 		return err
 	}
-	if mode := uint32(h.Mode) & 0o7777; info.Mode()&fs.ModeSymlink == 0 && stat(info).Mode&0o7777 != mode {
-		err = unix.Chmod(h.Name, mode)
+	if info.Mode()&fs.ModeSymlink == 0 {
+		var unlocked bool
+		if unlocked, err = loadAttributes(h); err != nil {
+			return err
+		}
+		if mode := uint32(h.Mode) & 0o7777; unlocked || stat(info).Mode&0o7777 != mode {
+			err = unix.Chmod(h.Name, mode)
+		}
 	}
 	if err != nil || info.ModTime().Equal(h.ModTime) {
 		return err

@@ -21,8 +21,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// inImage marks a file whose content is that of the image, and names the image.
-const inImage = "CLOISTER.image"
+// Keys of PAX records.
+const (
+	// inImage marks a file whose content is that of the image, and names the image.
+	inImage  = "CLOISTER.image"
+	readOnly = "CLOISTER.read_only"
+)
 
 // Files are those of one workload.
 type Files struct {
@@ -34,6 +38,9 @@ type Files struct {
 	Image string
 	// OpenImage opens the image's own regular file of that name, or returns nil.
 	OpenImage func(name string) *os.File
+	// ReadOnly has the paths that the workload may not change. Save marks them, and Load
+	// adds those that are marked, for its caller to lock.
+	ReadOnly map[string]bool
 }
 
 func isBelow(name, dir string) bool {
@@ -92,13 +99,21 @@ func (s *saver) save(name string) error {
 		return err
 	}
 	mode := stat(info).Mode & 0o7777
-	h := &tar.Header{Name: "." + name, Mode: int64(mode), ModTime: info.ModTime(), Format: tar.FormatPAX}
+	h := &tar.Header{Name: "." + name, Mode: int64(mode), ModTime: info.ModTime(), Format: tar.FormatPAX, PAXRecords: map[string]string{}}
+	if s.ReadOnly[name] {
+		h.PAXRecords[readOnly] = "1"
+	}
 	need := map[fs.FileMode]uint32{0: 0o400, fs.ModeDir: 0o500}[info.Mode().Type()]
 	if mode&need != need && s.owns(info) {
 		if err := unix.Chmod(name, mode|need); err != nil {
 			return &fs.PathError{Op: "chmod", Path: name, Err: err}
 		}
 		defer func() { _ = unix.Chmod(name, mode) }() // as the same call has just worked
+	}
+	if need != 0 && s.owns(info) {
+		if err := saveAttributes(name, h); err != nil {
+			return &fs.PathError{Op: "read the attributes of", Path: name, Err: err}
+		}
 	}
 	switch info.Mode().Type() {
 	case fs.ModeDir:
@@ -148,7 +163,7 @@ func (s *saver) file(name string, h *tar.Header, info fs.FileInfo) error {
 	}
 	// A file of the agent's may stand in place of the image's, which must not count as removed.
 	if file == nil || s.isAgents(name, info) || s.isImages(name, file, info) {
-		h.PAXRecords = map[string]string{inImage: s.Image}
+		h.PAXRecords[inImage] = s.Image
 		return s.tar.WriteHeader(h)
 	}
 	if st := stat(info); st.Nlink > 1 && s.owns(info) {

@@ -74,6 +74,20 @@ func TestFilesComeBackAsTheyWere(t *testing.T) {
 	}
 }
 
+func TestReadOnlyPathsComeBackUnlessReplaced(t *testing.T) {
+	f, dir, reset := newFiles(t)
+	sh(t, dir, "mkdir data; touch data/file code free")
+	f.ReadOnly = map[string]bool{dir + "/data": true, dir + "/code": true, dir + "/free": false}
+	var saved bytes.Buffer
+	check(t, f.Save(&saved, 1<<20))
+	reset()
+	clear(f.ReadOnly)
+	check(t, f.Load(&saved, []string{dir + "/code"}))
+	if len(f.ReadOnly) != 1 || !f.ReadOnly[dir+"/data"] {
+		t.Errorf("got %v", f.ReadOnly)
+	}
+}
+
 func TestInputsStayAsTheyAre(t *testing.T) {
 	f, dir, reset := newFiles(t)
 	sh(t, dir, "mkdir code; echo old > code/main; touch code/extra")

@@ -41,7 +41,7 @@ type HTTP struct {
 
 func (h HTTP) check() error {
 	if len(h.Tokens) == 0 {
-		return errors.New("HTTP needs a token: make one with \"openssl rand -hex 32 > token\", and give --token-file token")
+		return errors.New("HTTP needs a token: make one with \"(umask 077; openssl rand -hex 32 > token)\", and give --token-file token")
 	}
 	for i, token := range h.Tokens {
 		if len(token) < minToken || strings.ContainsFunc(token, func(r rune) bool { return r <= ' ' || r > '~' }) {

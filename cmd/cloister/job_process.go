@@ -56,7 +56,10 @@ func takeConsole(ctx context.Context, job *launcher.Job) (_ context.Context, res
 		keyboard.Restore()
 		os.Exit(i.ExitStatus())
 	})
-	job.Stdout, job.Stderr, job.Signals = os.Stdout, os.Stderr, signals.Workload
+	job.Stdout, job.Stderr, job.Signals = workload.Stdout, workload.Stderr, signals.Workload
+	if job.Terminal != nil {
+		job.Stdout, job.Stderr = os.Stdout, os.Stderr
+	}
 	job.Started = func(r launcher.Result) {
 		signals.Forward()
 		if sayPlatform(r); job.Stdin != nil && job.Terminal != nil {

@@ -139,7 +139,7 @@ func (f *waitFlags) run(cmd *cobra.Command, args []string) error {
 			stop(console.Interrupt{Signal: syscall.SIGPIPE})
 		}
 	}
-	to.Stdout, to.Stderr, to.Started = watchedFile{os.Stdout, onError}, watchedFile{os.Stderr, onError}, sayPlatform
+	to.Stdout, to.Stderr, to.Started = watchedStream{workload.Stdout, onError}, watchedStream{workload.Stderr, onError}, sayPlatform
 	result, err := client.Wait(ctx, id, to)
 	blameSignal(result, err)
 	sayActivity(result.Activity)
@@ -156,14 +156,14 @@ func (f *waitFlags) run(cmd *cobra.Command, args []string) error {
 	return exit
 }
 
-// A watchedFile tells of a write that fails.
-type watchedFile struct {
-	*os.File
+// A watchedStream tells of a write that fails.
+type watchedStream struct {
+	console.Stream
 	onError func()
 }
 
-func (w watchedFile) Write(p []byte) (int, error) {
-	n, err := w.File.Write(p)
+func (w watchedStream) Write(p []byte) (int, error) {
+	n, err := w.Stream.Write(p)
 	if err != nil {
 		w.onError()
 	}

@@ -14,22 +14,28 @@ import (
 // Streams are this process's stdout and stderr, for a workload that has no terminal of
 // its own. One that is a terminal gets text and colours, and no other escape or
 // control. Any other gets every byte.
-type Streams struct{ Stdout, Stderr io.Writer }
+type Streams struct{ Stdout, Stderr Stream }
+
+// A Stream has its file's Fd, by which the launcher keeps sealed output from a terminal.
+type Stream interface {
+	io.Writer
+	Fd() uintptr
+}
 
 // NewStreams returns streams that the caller must Flush.
 func NewStreams() Streams {
-	guard := func(f *os.File) io.Writer {
+	guard := func(f *os.File) Stream {
 		if !term.IsTerminal(int(f.Fd())) {
 			return f
 		}
-		return &filter{to: f}
+		return &filter{to: f, fd: f.Fd()}
 	}
 	return Streams{guard(os.Stdout), guard(os.Stderr)}
 }
 
 // Flush shows, once the workload has written all, what began as a sequence and never ended.
 func (s Streams) Flush() {
-	for _, w := range []io.Writer{s.Stdout, s.Stderr} {
+	for _, w := range []Stream{s.Stdout, s.Stderr} {
 		if f, ok := w.(*filter); ok {
 			_ = f.pass(nil, true) // a terminal that is gone has no reader to tell
 		}
@@ -50,9 +56,12 @@ const (
 // Cloister's, or past the end of this process.
 type filter struct {
 	to    io.Writer
+	fd    uintptr
 	held  []byte // the start of a character or a sequence
 	style style
 }
+
+func (f *filter) Fd() uintptr { return f.fd }
 
 func (f *filter) Write(p []byte) (int, error) {
 	if err := f.pass(p, false); err != nil {

@@ -19,15 +19,18 @@ type operation struct {
 	operator bool
 	// long marks one whose answer has no bound.
 	long bool
-	run  func(ctx context.Context, b *Broker, in []byte, out io.Writer) error
+	// frequent marks one that is spared Broker.guard: it gives nothing away before a
+	// Broker.change, which checks the same.
+	frequent bool
+	run      func(ctx context.Context, b *Broker, in []byte, out io.Writer) error
 }
 
 type none struct{}
 
 var operations = map[string]operation{
 	"needs":      {scope: ScopeRelease, run: unary((*Broker).serveNeeds)},
-	"challenge":  {scope: ScopeRelease, run: unary((*Broker).serveChallenge)},
-	"release":    {scope: ScopeRelease, run: serveRelease},
+	"challenge":  {scope: ScopeRelease, frequent: true, run: unary((*Broker).serveChallenge)},
+	"release":    {scope: ScopeRelease, frequent: true, run: serveRelease},
 	actionRecord: {scope: ScopeRelease, run: unary((*Broker).serveRecord)},
 
 	"secrets":        {scope: ScopeRead, run: unary((*Broker).secrets)},
@@ -41,6 +44,7 @@ var operations = map[string]operation{
 
 	"create_key": {scope: ScopeAdmin, run: unary((*Broker).createKey)},
 	"public_key": {scope: ScopeRead, run: unary((*Broker).publicKey)},
+	"files":      {scope: ScopeRead, run: unary((*Broker).sealedFiles)},
 	"unseal":     {scope: ScopeAdmin, run: unary((*Broker).unseal)},
 	"jwks":       {scope: ScopeRead, run: unary((*Broker).jwks)},
 
@@ -86,6 +90,9 @@ func (c *core) perform(ctx context.Context, who caller, tenant, name string, in 
 	}
 	b := &Broker{c, who}
 	err := b.authorize(ctx, op, tenant)
+	if err == nil && !op.frequent {
+		err = b.guard(ctx)
+	}
 	if err == nil {
 		// These log their own refusals.
 		if err = op.run(ctx, b, in, out); op.scope == ScopeRelease {

@@ -9,12 +9,16 @@ import (
 	"context"
 	"crypto/ed25519"
 	"crypto/x509"
+	"errors"
+	"fmt"
+	"strings"
 	"sync"
 	"time"
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/guest/wire"
+	"github.com/cloister/cloister/keys/internal/mark"
 	"github.com/cloister/cloister/keys/internal/store"
 	"github.com/cloister/cloister/policies"
 )
@@ -72,12 +76,21 @@ type Broker struct {
 
 // A core is what all the callers of one broker share.
 type core struct {
-	store   store.Store
+	store store.Store
+	// records is store with no grouping, and so no deadline.
+	records store.Store
 	dataKey dataKey
 	key     ed25519.PrivateKey
 	// nonceKey lets any broker on the store know a nonce that another issued.
 	nonceKey []byte
 	now      func() time.Time
+
+	// marks is empty for a store in memory. The first is in the broker's folder.
+	marks []mark.Mark
+	// otherMarks is the folder of all marks that this user has of the broker.
+	otherMarks string
+	needsMark  bool
+	holding    sync.Mutex
 
 	source    attest.Source
 	simulator string // this installation's folder, if it has one
@@ -115,15 +128,41 @@ func (b *Broker) Put(ctx context.Context, name string, value manifest.Opening, p
 
 // view reads a snapshot of the store.
 func (c *core) view(ctx context.Context, read func(reader) error) error {
-	return c.store.View(ctx, func(r store.Reader) error { return read(reader{r, c.dataKey}) })
+	return c.records.View(ctx, func(r store.Reader) error { return read(reader{r, c.dataKey}) })
 }
 
 // change makes one change and its log entry durable together, provided that the
-// caller's token is still good. apply says what the entry is to hold.
-func (b *Broker) change(ctx context.Context, action string, apply func(writer, *Entry) error) (logged, error) {
+// caller's token is still good, and then marks them. apply says what the entry is to hold.
+func (b *Broker) change(ctx context.Context, action string, apply func(writer, *Entry) error) (done logged, err error) {
+	if err := b.checked(ctx, func() (err error) {
+		done, err = b.commit(ctx, action, apply)
+		return err
+	}); err != nil {
+		return done, err
+	}
+	// A caller who hangs up does not keep the change from the marks.
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), requestTimeout)
+	defer cancel()
+	if err = b.follow(ctx, done.Tenant, done.Index+1); strings.HasPrefix(action, "remove") && done.Outcome == outcomeOK {
+		err = errors.Join(err, b.records.Erase())
+	}
+	if err != nil {
+		return done, fmt.Errorf("the store has the change, but: %w", err)
+	}
+	return done, nil
+}
+
+func (b *Broker) commit(ctx context.Context, action string, apply func(writer, *Entry) error) (logged, error) {
 	var done logged
-	err := b.store.Update(ctx, func(tx *store.Tx) (err error) {
+	err := b.store.Update(ctx, func(tx *store.Tx) error {
 		w := b.dataKey.writer(tx)
+		heads, err := b.heads(b.caller.tenant)
+		if err != nil {
+			return err
+		}
+		if err := b.caller.checkStore(w.reader, heads, action == actionRelease || action == actionUnseal); err != nil {
+			return err
+		}
 		if err := b.caller.stillValid(w.reader); err != nil {
 			return err
 		}

@@ -125,12 +125,19 @@ func (b *Broker) RecordCheckpoint(ctx context.Context, n CheckpointNotice) error
 	}
 	return only(b.change(ctx, actionRecord, func(w writer, e *Entry) error {
 		e.describe(draft, nil)
-		latest, _, err := get[uint64](w.reader, b.latestKey(c))
-		if err != nil || n.Fork || c.Version <= latest {
-			return err
+		if n.Fork {
+			return nil
 		}
-		return put(w, b.latestKey(c), c.Version)
+		return b.noteLatest(w, c)
 	}))
+}
+
+func (b *Broker) noteLatest(w writer, c manifest.Checkpoint) error {
+	latest, _, err := get[uint64](w.reader, b.latestKey(c))
+	if err != nil || c.Version <= latest {
+		return err
+	}
+	return put(w, b.latestKey(c), c.Version)
 }
 
 func (b *Broker) checkNotice(n CheckpointNotice, e *Entry) error {

@@ -212,9 +212,15 @@ func (c *Client) CreateToken(ctx context.Context, t Token) (string, Token, error
 	return issued.Credential, issued.Token, err
 }
 
-// RevokeToken ends a token, also for requests that are under way.
+// RevokeToken ends a token and all that descend from it, also for requests that are under way.
 func (c *Client) RevokeToken(ctx context.Context, id string) error {
-	return only(call[none](ctx, c, "revoke_token", id))
+	return only(c.RevokeTokens(ctx, id))
+}
+
+// RevokeTokens is RevokeToken, and returns the TENANT/ID of each further token that ended.
+func (c *Client) RevokeTokens(ctx context.Context, id string) ([]string, error) {
+	r, err := call[revocation](ctx, c, "revoke_token", id)
+	return r.Ended, err
 }
 
 // Tokens lists the tenant's tokens.

@@ -25,6 +25,7 @@ const (
 	boltFile   = "broker.db"
 	masterFile = "master.key"
 	tokenFile  = "operator.token"
+	markFolder = "mark"
 	// urlFile is there while a server has boltFile open.
 	urlFile = "url"
 )
@@ -41,8 +42,8 @@ var ErrNoBroker = errors.New("there is no broker")
 
 // A Home says where a broker keeps its records, and what unlocks them.
 type Home struct {
-	// Dir holds the settings and a bbolt store. With both of the other fields and
-	// PostgreSQL, Open needs nothing in it.
+	// Dir holds the settings, a bbolt store, and the mark by which an older store is
+	// noticed. With Store, MasterKeys and PostgreSQL, Open needs nothing in it.
 	Dir string
 	// Store is "bolt" or a postgres:// URL. Empty means as saved, or else "bolt".
 	Store string
@@ -50,6 +51,9 @@ type Home struct {
 	// and saves the name of the first; any one opens the store. Empty means as saved,
 	// or else a file in Dir.
 	MasterKeys []string
+	// Marks, if set, is a folder outside Dir for a second mark, by which an older copy
+	// of all of Dir is noticed. Brokers may share it.
+	Marks string
 }
 
 // config is what Init saves. It holds no secret.
@@ -59,6 +63,8 @@ type config struct {
 	Store   string           `json:"store"`
 	// MasterKeys has a second member only while Rekey is under way.
 	MasterKeys []string `json:"master_keys"`
+	// Marked says that the folder has had a mark, and so must have one.
+	Marked bool `json:"marked,omitempty"`
 }
 
 func (h Home) path(name string) string { return filepath.Join(h.Dir, name) }
@@ -158,7 +164,8 @@ func (h Home) Init(ctx context.Context) (manifest.Bytes32, error) {
 }
 
 // Restore makes a broker from a backup, whole or not at all, and returns its identity.
-// It needs one of the master keys that the broker had at the time.
+// It needs one of the master keys that the broker had at the time. The broker releases
+// nothing until [Home.Confirm].
 func (h Home) Restore(ctx context.Context, backup io.Reader) (manifest.Bytes32, error) {
 	return h.create(ctx, func(masters []master.Spec) (dataKey, func(writer) error, error) {
 		key, records, err := readBackup(ctx, backup, masters)
@@ -166,7 +173,7 @@ func (h Home) Restore(ctx context.Context, backup io.Reader) (manifest.Bytes32, 
 			for _, r := range records {
 				w.tx.Put(r.Key, r.Value)
 			}
-			return reopen(w, "restore")
+			return errors.Join(placeHold(w, Restored, nil), reopen(w))
 		}, err
 	})
 }
@@ -207,7 +214,18 @@ func (h Home) create(ctx context.Context, prepare func([]master.Spec) (dataKey, 
 	if err != nil {
 		return id, err
 	}
-	if err := h.save(config{Key: c.Key(), Store: h.Store, MasterKeys: []string{masters[0].Text}}); err != nil {
+	settings := config{Key: c.Key(), Store: h.Store, MasterKeys: []string{masters[0].Text}}
+	// A restored broker has had marks, and any that are at hand say what it has lost.
+	if err := c.view(ctx, func(r reader) (err error) {
+		_, settings.Marked, err = get[hold](r, holdKey)
+		return err
+	}); err != nil {
+		return id, err
+	}
+	if err := h.save(settings); err != nil {
+		return id, err
+	}
+	if err := h.attachMarks(ctx, &opened{core: c, place: h.Store, config: &settings}); err != nil {
 		return id, err
 	}
 	operator := Broker{c, localCaller()}
@@ -222,9 +240,8 @@ func (h Home) create(ctx context.Context, prepare func([]master.Spec) (dataKey, 
 // An opened store has been unlocked.
 type opened struct {
 	*core
-	records store.Store // as core has it, but with no grouping and so no deadline
-	place   string
-	master  master.Spec
+	place  string
+	master master.Spec
 	// config is that of the folder, if this is the store that it describes.
 	config *config
 }
@@ -245,16 +262,17 @@ func (h Home) open(ctx context.Context) (_ *opened, err error) {
 	if err != nil {
 		return nil, err
 	}
-	if o.records, err = h.openStore(ctx, o.place); err != nil {
+	records, err := h.openStore(ctx, o.place)
+	if err != nil {
 		return nil, err
 	}
 	defer func() {
 		if err != nil {
-			_ = o.records.Close()
+			_ = records.Close()
 		}
 	}()
 	var ring []byte
-	if err := o.records.View(ctx, func(r store.Reader) (err error) {
+	if err := records.View(ctx, func(r store.Reader) (err error) {
 		ring, err = r.Get(keyringKey)
 		return err
 	}); err != nil || ring == nil {
@@ -264,13 +282,16 @@ func (h Home) open(ctx context.Context) (_ *opened, err error) {
 	if key, o.master, err = unwrap(ctx, ring, masters); err != nil {
 		return nil, err
 	}
-	if o.core, err = openCore(ctx, o.records, key); err != nil {
+	if o.core, err = openCore(ctx, records, key); err != nil {
 		return nil, err
 	}
 	if o.config != nil && saved.Key != o.Key() {
 		return nil, fmt.Errorf("the store holds the broker %s, and %s expects %s", o.Key(), h.path(configFile), saved.Key)
 	}
-	return o, nil
+	if err := h.attachMarks(ctx, o); err != nil {
+		return nil, err
+	}
+	return o, o.traceMakers(ctx)
 }
 
 // Rekey encrypts the store anew under other master keys, whole or not at all. The
@@ -304,7 +325,8 @@ func (h Home) Rekey(ctx context.Context, masterKeys []string) (err error) {
 	if err := o.records.Update(ctx, func(tx *store.Tx) error { return rekey(tx, o.dataKey, key, ring) }); err != nil {
 		return err
 	}
-	return remember(masters[0].Text)
+	o.dataKey = key
+	return errors.Join(remember(masters[0].Text), o.watch(ctx), o.records.Erase())
 }
 
 // Client returns an operator's client: straight to the store or, if a server has

@@ -102,7 +102,8 @@ func testBackup(t *testing.T, from, to string) {
 	wantText(t, restore(home, lines...), "already")
 	check(t, os.Rename(home.path(configFile), home.path("aside")))
 	wantText(t, only(home.Init(ctx)), "holds a broker already")
-	intact(serve(t, home, Options{}), "restore")
+	must(home.Confirm(ctx, Confirmation{}))
+	intact(serve(t, home, Options{}), "confirm")
 }
 
 func testRekey(t *testing.T, place, next string) {
@@ -290,6 +291,7 @@ func TestVersion1(t *testing.T) {
 	read := func(name string) []byte { return must(os.ReadFile(file(name))) }
 	home := Home{Dir: t.TempDir(), MasterKeys: masterKeys[1:]}
 	must(home.Restore(ctx, bytes.NewReader(read("backup"))))
+	must(home.Confirm(ctx, Confirmation{}))
 	check(t, os.WriteFile(home.path(configFile), read(configFile), 0o600))
 	c := connect(t, serve(t, Home{Dir: home.Dir}, Options{}).url, string(read("token")))
 	readLog(t, c, read("checkpoint"))

@@ -183,11 +183,14 @@ func (s *Server) serveJWKS(simulated bool) http.HandlerFunc {
 		defer cancel()
 		tenant := r.PathValue("tenant")
 		var set jwk.Set
-		err := checkTenantName(tenant)
+		b, err := &Broker{s.core, caller{tenant: tenant}}, checkTenantName(tenant)
 		if err == nil {
-			set, err = (&Broker{s.core, caller{tenant: tenant}}).jwks(ctx, jwksRequest{r.PathValue("name"), simulated})
+			err = b.guard(ctx) // an old store may have keys that were removed
 		}
-		if _, told := errors.AsType[*Error](err); told {
+		if err == nil {
+			set, err = b.jwks(ctx, jwksRequest{r.PathValue("name"), simulated})
+		}
+		if _, told := errors.AsType[*Error](err); told && !errors.Is(err, errHeld) {
 			http.NotFound(w, r)
 		} else if err != nil {
 			http.Error(w, "the store cannot be read", http.StatusServiceUnavailable)

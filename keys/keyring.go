@@ -95,28 +95,17 @@ func restartNonces(w writer, id identity) error {
 	return errors.Join(w.deleteAll(noncePrefix), put(w, horizonKey, 0), put(w, identityKey, id))
 }
 
-// reopen follows a change to the whole store, and logs it for every tenant.
-func reopen(w writer, action string) error {
+// reopen follows a change to the whole store.
+func reopen(w writer) error {
 	id, err := need[identity](w.reader, identityKey)
 	if err != nil {
 		return err
-	}
-	tenants, err := list[Tenant](w.reader, tenantPrefix)
-	if err != nil {
-		return err
-	}
-	for _, t := range tenants {
-		if t.Removed.IsZero() {
-			if _, err := appendEntry(w, Entry{Time: time.Now(), Tenant: t.Name, Actor: localActor, Action: action}); err != nil {
-				return err
-			}
-		}
 	}
 	return restartNonces(w, id)
 }
 
 func openCore(ctx context.Context, records store.Store, key dataKey) (*core, error) {
-	c := &core{store: store.Grouped(records), dataKey: key, now: time.Now, judges: make(map[string]*judge)}
+	c := &core{store: store.Grouped(records), records: records, dataKey: key, now: time.Now, judges: make(map[string]*judge)}
 	return c, c.view(ctx, func(r reader) error {
 		id, err := need[identity](r, identityKey)
 		if err == nil {
@@ -144,5 +133,5 @@ func rekey(tx *store.Tx, from, to dataKey, ring []byte) error {
 		tx.Put(r.Key, r.Value)
 	}
 	tx.Put(keyringKey, ring)
-	return reopen(to.writer(tx), "rekey")
+	return errors.Join(logForAll(to.writer(tx), "rekey"), reopen(to.writer(tx)))
 }

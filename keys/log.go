@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"strings"
@@ -47,9 +48,14 @@ type Entry struct {
 	// Checkpoint is the one that was made, or that a release is to restore.
 	Checkpoint CheckpointEntry `json:"sandbox_checkpoint,omitzero"`
 
+	// Files are the sealed files that a release was counted for.
+	Files []SealedFile `json:"files,omitempty"`
+
 	Token *Token `json:"token,omitempty"`
 	// Subject is the tenant that an operator added or removed.
 	Subject string `json:"subject,omitempty"`
+	// Lost is an Entry that a mark had, and the store did not.
+	Lost json.RawMessage `json:"lost,omitempty"`
 }
 
 const (
@@ -61,6 +67,7 @@ const (
 func (e *Entry) describe(draft Entry, verdict *Error) {
 	e.Secrets, e.Manifest, e.Nonce, e.Checkpoint = draft.Secrets, draft.Manifest, draft.Nonce, draft.Checkpoint
 	e.Platform, e.Simulated, e.Measurement = draft.Platform, draft.Simulated, draft.Measurement
+	e.Files = draft.Files
 	if verdict != nil {
 		e.Outcome, e.Checks = string(verdict.Code), checkNames(verdict.Checks)
 		e.Reason = strings.ToValidUTF8(verdict.Message[:min(len(verdict.Message), maxReason)], "")
@@ -98,6 +105,42 @@ func appendEntry(w writer, e Entry) (logged, error) {
 	}
 	w.tx.Put(entryKey(e.Tenant, e.Index), line)
 	return logged{e, audit.Leaf(line)}, put(w, tenantPrefix+e.Tenant, t)
+}
+
+func appendUnlessRemoved(w writer, e Entry) error {
+	t, err := tenantOf(w.reader, e.Tenant)
+	if err != nil || !t.Removed.IsZero() {
+		return err
+	}
+	return only(appendEntry(w, e))
+}
+
+// logForAll tells every tenant of something that was done to the whole store.
+func logForAll(w writer, action string) error {
+	tenants, err := list[Tenant](w.reader, tenantPrefix)
+	for _, t := range tenants {
+		err = errors.Join(err, appendUnlessRemoved(w, Entry{Time: time.Now(), Tenant: t.Name, Actor: localActor, Action: action}))
+	}
+	return err
+}
+
+// eachEntry visits the lines of a tenant's log from an index on. It leaves out any past
+// the log's sealed size, which a store that went back in part may still have.
+func eachEntry(r reader, tenant string, from uint64, visit func(line []byte) error) error {
+	t, err := tenantOf(r, tenant)
+	if err != nil {
+		return err
+	}
+	after, end := "", entryKey(tenant, t.Log.Size)
+	if from > 0 {
+		after = entryKey(tenant, from-1)
+	}
+	return store.EachAfter(r, keyOf(logPrefix, tenant, ""), after, func(record store.Record) error {
+		if record.Key >= end {
+			return store.ErrStop
+		}
+		return visit(record.Value)
+	})
 }
 
 // logRefusal returns verdict once it is in the log.

@@ -59,6 +59,7 @@ func TestLog(t *testing.T) {
 	// The same broker, gone back to before the release.
 	twin := Home{Dir: t.TempDir(), MasterKeys: []string{"file:" + home.path(masterFile)}}
 	must(twin.Restore(ctx, bytes.NewReader(must(os.ReadFile(home.path("backup"))))))
+	must(twin.Confirm(ctx, Confirmation{}))
 	rewritten, _ := readLog(t, serve(t, twin, Options{}).operator)
 	operators, _ := readLog(t, in(s.operator, OperatorTenant))
 	strangers, _ := readLog(t, serve(t, newHome(t, ""), Options{}).operator)
@@ -108,7 +109,9 @@ func TestAChangedStoreIsCaught(t *testing.T) {
 	check(t, change(func(tx *store.Tx) { tx.Put(valuePrefix+"default/lax/1", must(tx.Get(valuePrefix+"default/guarded/1"))) }))
 	wantError(t, fetchError(c, "lax"), Unavailable, "the broker failed")
 
+	// A mark would notice a change of the last entry first.
+	putSecret(t, c, "last", "one", anyJob())
 	key := entryKey(DefaultTenant, 3)
 	wantText(t, change(func(tx *store.Tx) { tx.Put(key, bytes.Replace(must(tx.Get(key)), []byte("lax"), []byte("lux"), 1)) }), "an entry was changed")
-	wantText(t, change(func(tx *store.Tx) { tx.Delete(key) }), "3 entries, and its checkpoint says 4")
+	wantText(t, change(func(tx *store.Tx) { tx.Delete(key) }), "entry 3 is missing")
 }

@@ -23,7 +23,9 @@ const (
 	sealedPrefix = "sealed/"
 	identityKey  = sealedPrefix + "identity"
 	horizonKey   = sealedPrefix + "horizon"
-	eraKey       = sealedPrefix + "era"     // absent in the first
+	eraKey       = sealedPrefix + "era" // absent in the first
+	holdKey      = sealedPrefix + "hold"
+	floorKey     = sealedPrefix + "floor"   // new version numbers are above it
 	tenantPrefix = sealedPrefix + "tenant/" // TENANT
 	tokenPrefix  = sealedPrefix + "token/"  // TENANT/ID
 	secretPrefix = sealedPrefix + "secret/" // TENANT/NAME

@@ -109,7 +109,7 @@ func (b *Broker) release(ctx context.Context, r Request) (*wire.Release, error) 
 		case !good:
 			verdict = staleNonce()
 		case verdict == nil:
-			if verdict, err = b.count(w, secrets); err != nil {
+			if verdict, err = b.count(w, secrets, r.Job.Manifest, &draft); err != nil {
 				return err
 			}
 		}
@@ -250,6 +250,8 @@ func (b *Broker) holdOne(r reader, w want) (held, error) {
 		h.Released, err = inherited(s, w.inherited)
 	case w.input != "":
 		h.value.Value, h.Released, err = b.inputKey(r, s, w.sealed)
+	case s.Version == 0:
+		err = s.noCurrent()
 	case s.Kind == "" || s.Kind == Identity:
 		h.value, err = need[manifest.Opening](r, b.valueKey(s.Name, s.Version))
 	default:
@@ -261,8 +263,8 @@ func (b *Broker) holdOne(r reader, w want) (held, error) {
 	return h, err
 }
 
-// count adds a release to each secret, or to none if one has reached its cap.
-func (b *Broker) count(w writer, secrets []held) (*Error, error) {
+// count adds a release to each secret and sealed file, or to none if one has reached its cap.
+func (b *Broker) count(w writer, secrets []held, m *manifest.Manifest, e *Entry) (*Error, error) {
 	counted := make(map[string]Secret)
 	for i, h := range secrets {
 		if slices.ContainsFunc(secrets[:i], func(earlier held) bool { return earlier.Name == h.Name && earlier.Version == h.Version }) {
@@ -289,12 +291,17 @@ func (b *Broker) count(w writer, secrets []held) (*Error, error) {
 		v.Releases++
 		counted[s.Name] = s
 	}
+	files, refusal, err := b.nextCounts(w.reader, secrets, m)
+	if refusal != nil || err != nil {
+		return refusal, err
+	}
 	for _, s := range counted {
 		if err := b.save(w, s); err != nil {
 			return nil, err
 		}
 	}
-	return nil, nil
+	e.Files = files
+	return nil, b.saveCounts(w, files, e.Manifest, m.Interactive)
 }
 
 // explain keeps a policy's values from a caller who may not read the policy.

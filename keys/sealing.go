@@ -12,6 +12,8 @@ import (
 	"github.com/cloister/cloister/keys/seal"
 )
 
+const actionUnseal = "unseal"
+
 // newSealingKey returns the stored form of the age identity in given, or of a new one.
 func newSealingKey(given []byte) ([]byte, error) {
 	if given == nil {
@@ -36,7 +38,7 @@ func (b *Broker) sealingKey(r reader, s Secret, version int) (*age.X25519Identit
 	if s.Kind != SealingKey {
 		return nil, fail(Invalid, "secret %q is not a sealing key", s.Name)
 	} else if s.find(version) < 0 {
-		return nil, fail(NotFound, "sealing key %q has no version %d: what was sealed under a removed one cannot be opened", s.Name, version)
+		return nil, fail(NotFound, "sealing key %q has no version %d: it was removed, or lost when the broker went back to an older store, so what was sealed under it cannot be opened", s.Name, version)
 	}
 	value, err := need[manifest.Opening](r, b.valueKey(s.Name, version))
 	if err != nil {
@@ -54,6 +56,8 @@ func (b *Broker) publicKey(ctx context.Context, request secretRequest) (text str
 		s, err := b.secret(r, request.Name)
 		if err != nil {
 			return err
+		} else if s.Version == 0 {
+			return s.noCurrent()
 		}
 		key, err := b.sealingKey(r, s, s.Version)
 		if err == nil {
@@ -109,7 +113,7 @@ func (b *Broker) unseal(ctx context.Context, header string) (key []byte, err err
 	if err != nil {
 		return nil, err
 	}
-	if _, err := b.change(ctx, "unseal", func(w writer, e *Entry) error {
+	if _, err := b.change(ctx, actionUnseal, func(w writer, e *Entry) error {
 		s, err := b.secret(w.reader, h.Key.Name)
 		if err != nil {
 			return err

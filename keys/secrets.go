@@ -2,6 +2,7 @@ package keys
 
 import (
 	"context"
+	"errors"
 	"regexp"
 	"slices"
 	"strconv"
@@ -26,7 +27,8 @@ type Secret struct {
 	Kind Kind   `json:"kind,omitempty"`
 	// Identity is set for that Kind.
 	Identity IdentityTerms `json:"identity,omitzero"`
-	// Version is the one that is released, or under which files are sealed.
+	// Version is the one that is released, or under which files are sealed. It is 0 if
+	// that one was lost with a newer store.
 	Version int `json:"version"`
 	// Policy is "sha256:" and the digest of the policy's file. A key that has
 	// none yet is released to nobody.
@@ -47,6 +49,10 @@ type Version struct {
 
 func (s Secret) find(number int) int {
 	return slices.IndexFunc(s.Versions, func(v Version) bool { return v.Number == number })
+}
+
+func (s Secret) noCurrent() *Error {
+	return fail(Refused, `secret %q has no current version, since that was lost with a newer store: "cloister keys rotate" gives it one`, s.Name)
 }
 
 func (s Secret) released() wire.Released {
@@ -158,7 +164,11 @@ func (b *Broker) addVersion(w writer, s *Secret, value manifest.Opening, now tim
 	if len(s.Versions) >= maxVersions {
 		return fail(TooLarge, "secret %q has %d versions, which is the limit: remove an old one", s.Name, maxVersions)
 	}
-	s.Latest++
+	floor, _, err := get[int](w.reader, floorKey)
+	if err != nil {
+		return err
+	}
+	s.Latest = max(s.Latest, floor) + 1
 	s.Version, s.Versions = s.Latest, append(s.Versions, Version{Number: s.Latest, Created: stamp(now)})
 	return put(w, b.valueKey(s.Name, s.Version), value)
 }
@@ -225,13 +235,27 @@ func (b *Broker) setPolicy(ctx context.Context, r secretRequest) (Secret, error)
 
 func (b *Broker) remove(ctx context.Context, r secretRequest) (Secret, error) {
 	return b.edit(ctx, "remove", r.Name, 0, func(w writer, s *Secret) error {
-		for _, v := range s.Versions {
-			w.tx.Delete(b.valueKey(s.Name, v.Number))
-		}
-		w.tx.Delete(keyOf(policyPrefix, b.caller.tenant, s.Name))
-		s.Version, s.Policy, s.Versions = 0, "", nil
-		return nil
+		return b.dropVersions(w, s, func(int) bool { return true })
 	})
+}
+
+// dropVersions deletes those that drop selects, and with the last one the policy.
+func (b *Broker) dropVersions(w writer, s *Secret, drop func(number int) bool) (err error) {
+	s.Versions = slices.DeleteFunc(s.Versions, func(v Version) bool {
+		if drop(v.Number) {
+			w.tx.Delete(b.valueKey(s.Name, v.Number))
+			err = errors.Join(err, w.deleteAll(keyOf(filePrefix, b.caller.tenant, s.Name, strconv.Itoa(v.Number), "")))
+		}
+		return drop(v.Number)
+	})
+	if s.find(s.Version) < 0 {
+		s.Version = 0
+	}
+	if len(s.Versions) == 0 {
+		w.tx.Delete(keyOf(policyPrefix, b.caller.tenant, s.Name))
+		s.Policy, s.Versions = "", nil
+	}
+	return err
 }
 
 func (b *Broker) removeVersion(ctx context.Context, r secretRequest) (Secret, error) {
@@ -242,9 +266,7 @@ func (b *Broker) removeVersion(ctx context.Context, r secretRequest) (Secret, er
 		if r.Version == s.Version {
 			return fail(Conflict, "version %d is the one that %q releases: rotate first, or remove the whole secret", r.Version, s.Name)
 		}
-		w.tx.Delete(b.valueKey(s.Name, r.Version))
-		s.Versions = slices.DeleteFunc(s.Versions, func(v Version) bool { return v.Number == r.Version })
-		return nil
+		return b.dropVersions(w, s, func(number int) bool { return number == r.Version })
 	})
 }
 

@@ -23,6 +23,7 @@ import (
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/keys/internal/files"
 	"github.com/cloister/cloister/keys/internal/metrics"
+	"github.com/cloister/cloister/keys/internal/store"
 )
 
 const (
@@ -40,6 +41,7 @@ const (
 	headerTimeout = 10 * time.Second
 	// stopTimeout is how long requests that are under way may take after a stop.
 	stopTimeout = 25 * time.Second
+	watchEvery  = time.Second
 )
 
 // Options shape a Server. The zero value is usable.
@@ -124,8 +126,42 @@ func (s *Server) Serve(ctx context.Context, api, monitor net.Listener) error {
 		started = started.With("monitor", "http://"+monitor.Addr().String())
 	}
 	started.Info("serving")
+	group.Go(func() error { return s.watch(ctx) })
 	defer s.logger.Info("stopped")
 	return group.Wait()
+}
+
+// watch marks what other processes change in a shared store, and says when it is held.
+func (s *Server) watch(ctx context.Context) error {
+	for said := ""; ; {
+		turn, cancel := context.WithTimeout(ctx, requestTimeout)
+		err := s.core.watch(turn)
+		if err == nil {
+			err = s.usable(turn)
+		}
+		cancel()
+		switch {
+		case errors.Is(err, store.ErrReplaced):
+			return store.ErrReplaced
+		case err == nil:
+			said = ""
+		case err.Error() != said && ctx.Err() == nil:
+			said = err.Error()
+			s.logger.Error("unhealthy", "error", said)
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-time.After(watchEvery):
+		}
+	}
+}
+
+// usable returns nil if the store can be read, and is not held.
+func (s *Server) usable(ctx context.Context) error {
+	return s.core.view(ctx, func(r reader) error {
+		return cmp.Or(only(need[int64](r, horizonKey)), caller{}.checkStore(r, nil, true))
+	})
 }
 
 func (s *Server) publicRoutes() *http.ServeMux {
@@ -176,11 +212,14 @@ func (s *Server) tlsConfig() (*tls.Config, error) {
 	}, err
 }
 
-// health says whether the store can be reached and read.
+// health says whether the store can be reached and read, and is not held.
 func (s *Server) health(w http.ResponseWriter, r *http.Request) {
 	ctx, cancel := context.WithTimeout(r.Context(), 5*time.Second)
 	defer cancel()
-	if err := s.core.view(ctx, func(r reader) error { return only(need[int64](r, horizonKey)) }); err != nil {
+	if err := s.usable(ctx); errors.Is(err, errHeld) {
+		http.Error(w, `the store is held until "cloister keys confirm"`, http.StatusServiceUnavailable)
+		return
+	} else if err != nil {
 		if s.noise.Allow() {
 			s.logger.Error("unhealthy", "error", err.Error())
 		}

@@ -108,14 +108,14 @@ func TestTenantsCannotSeeEachOther(t *testing.T) {
 func TestEachOperationNeedsItsScope(t *testing.T) {
 	ctx, s := t.Context(), serve(t, newHome(t, ""), Options{})
 	const tenants = "needs challenge release record_checkpoint secrets policy put rotate revert remove remove_version set_policy tokens create_token revoke_token checkpoint log" +
-		" create_key public_key unseal jwks"
+		" create_key public_key unseal jwks files"
 	for _, c := range []struct {
 		tenant  string
 		scope   Scope
 		allowed string
 	}{
 		{DefaultTenant, ScopeRelease, "needs challenge release record_checkpoint"},
-		{DefaultTenant, ScopeRead, "secrets policy public_key jwks"},
+		{DefaultTenant, ScopeRead, "secrets policy public_key jwks files"},
 		{DefaultTenant, ScopeWrite, "put rotate revert remove remove_version"},
 		{DefaultTenant, ScopeLog, "checkpoint log"},
 		{DefaultTenant, ScopeAdmin, tenants},

@@ -83,24 +83,28 @@ func (b *Broker) removeTenant(ctx context.Context, name string) (none, error) {
 	}
 	_, err := b.change(ctx, "remove_tenant", func(w writer, e *Entry) error {
 		e.Subject = name
-		last := *e
-		last.Tenant = name
-		if _, err := appendEntry(w, last); err != nil {
-			return err
-		}
-		for _, prefix := range []string{tokenPrefix, secretPrefix, policyPrefix, valuePrefix, latestPrefix} {
-			if err := w.deleteAll(keyOf(prefix, name, "")); err != nil {
-				return err
-			}
-		}
-		t, err := tenantOf(w.reader, name)
-		if err != nil {
-			return err
-		}
-		t.Removed = stamp(e.Time)
-		return put(w, tenantPrefix+name, t)
+		return endTenant(w, *e)
 	})
 	return none{}, err
+}
+
+// endTenant removes last.Subject, and ends its log with last.
+func endTenant(w writer, last Entry) error {
+	last.Tenant = last.Subject
+	if _, err := appendEntry(w, last); err != nil {
+		return err
+	}
+	for _, prefix := range []string{tokenPrefix, secretPrefix, policyPrefix, valuePrefix, latestPrefix, filePrefix, contentsPrefix} {
+		if err := w.deleteAll(keyOf(prefix, last.Tenant, "")); err != nil {
+			return err
+		}
+	}
+	t, err := tenantOf(w.reader, last.Tenant)
+	if err != nil {
+		return err
+	}
+	t.Removed = stamp(last.Time)
+	return put(w, tenantPrefix+last.Tenant, t)
 }
 
 func (b *Broker) tenants(ctx context.Context, _ none) (all []Tenant, err error) {

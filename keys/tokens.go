@@ -45,6 +45,9 @@ type Token struct {
 	Secrets []string  `json:"secrets,omitempty"`
 	Created time.Time `json:"created,omitzero"`
 	Expires time.Time `json:"expires,omitzero"`
+	// MadeBy has the TENANT/ID of the token that made it, then of the one that made
+	// that, and so on to "local". Revoking any of them ends it. The broker fills it in.
+	MadeBy []string `json:"made_by,omitzero"`
 }
 
 func (t Token) has(s Scope) bool {
@@ -197,6 +200,9 @@ func (b *Broker) createToken(ctx context.Context, t Token) (issuedToken, error) 
 		return issuedToken{}, err
 	}
 	t.ID, t.Created, t.Expires = newID(), stamp(b.now()), stamp(t.Expires)
+	if t.MadeBy = append([]string{b.caller.actor()}, b.caller.token.MadeBy...); len(t.MadeBy) > maxMakers {
+		return issuedToken{}, fail(TooLarge, "the token descends from %d others, and can make no more", maxMakers-1)
+	}
 	t.Scopes = slices.Compact(slices.Sorted(slices.Values(t.Scopes)))
 	if !t.Expires.IsZero() && !t.Expires.After(t.Created) {
 		return issuedToken{}, fail(Invalid, "the token would have expired already")
@@ -215,21 +221,27 @@ func (b *Broker) createToken(ctx context.Context, t Token) (issuedToken, error) 
 
 var tokenID = lazyPattern(`^[0-9a-f]{16}$`)
 
-func (b *Broker) revokeToken(ctx context.Context, id string) (none, error) {
+// A revocation lists the further tokens that ended, as TENANT/ID.
+type revocation struct {
+	Ended []string `json:"ended,omitempty"`
+}
+
+func (b *Broker) revokeToken(ctx context.Context, id string) (r revocation, err error) {
 	if !tokenID().MatchString(id) {
-		return none{}, fail(Invalid, `a token's id is 16 hex digits, as "cloister keys token ls" shows it`)
+		return r, fail(Invalid, `a token's id is 16 hex digits, as "cloister keys token ls" shows it`)
 	}
-	_, err := b.change(ctx, "revoke_token", func(w writer, e *Entry) error {
-		key := keyOf(tokenPrefix, b.caller.tenant, id)
-		t, ok, err := get[Token](w.reader, key)
-		if err == nil && !ok {
+	_, err = b.change(ctx, "revoke_token", func(w writer, e *Entry) error {
+		t, ok, err := get[Token](w.reader, keyOf(tokenPrefix, b.caller.tenant, id))
+		if err != nil {
+			return err
+		} else if !ok {
 			return fail(NotFound, "the tenant %q has no token %s", b.caller.tenant, id)
 		}
-		w.tx.Delete(key)
 		e.Token = &t
+		r.Ended, err = endTokens(w, b.caller.tenant, id, *e)
 		return err
 	})
-	return none{}, err
+	return r, err
 }
 
 func (b *Broker) tokens(ctx context.Context, _ none) (all []Token, err error) {

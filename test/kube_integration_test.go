@@ -71,8 +71,8 @@ func (c *cluster) admission(t *testing.T) {
 		if got := strings.Count(manifests, "devices.kubevirt.io/"); got != devices {
 			t.Errorf("%s asks for %d devices", hardware, got)
 		}
-		runner := templateOf(t, manifests, "StatefulSet")
-		for _, template := range []string{runner, templateOf(t, manifests, "Deployment")} {
+		runner := templateOf(t, manifests, "cloister-runner")
+		for _, template := range []string{runner, templateOf(t, manifests, "cloister-broker")} {
 			// This machine cannot start them all, but it can read their flags.
 			var p pod
 			_ = json.Unmarshal([]byte(template), &p) // a quantity may be a number
@@ -92,14 +92,15 @@ func (c *cluster) admission(t *testing.T) {
 	}
 }
 
-// templateOf returns, in JSON, the pod of the manifest of that kind.
-func templateOf(t *testing.T, manifests, kind string) string {
+// templateOf returns, in JSON, the pod of the StatefulSet of that name.
+func templateOf(t *testing.T, manifests, name string) string {
 	for decoder := yaml.NewDecoder(strings.NewReader(manifests)); ; {
 		var object struct {
-			Kind string
-			Spec struct{ Template struct{ Spec map[string]any } }
+			Kind     string
+			Metadata struct{ Name string }
+			Spec     struct{ Template struct{ Spec map[string]any } }
 		}
-		if check(t, decoder.Decode(&object)); object.Kind != kind {
+		if check(t, decoder.Decode(&object)); object.Kind != "StatefulSet" || object.Metadata.Name != name {
 			continue
 		}
 		spec := object.Spec.Template.Spec

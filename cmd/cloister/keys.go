@@ -29,8 +29,8 @@ const (
 func keysCommand() *cobra.Command {
 	cmd := reviewerGroup("keys", "Run and administer a key broker",
 		keysInitCommand(), keysPutCommand(), keysListCommand(), keysRotateCommand(), keysRemoveCommand(), keysPolicyCommand(),
-		keysPublicCommand(), keysJWKSCommand(), keysTokenCommand(), keysTenantCommand(), keysLogCommand(), keysServeCommand(),
-		keysBackupCommand(), keysRestoreCommand(), keysRekeyCommand())
+		keysPublicCommand(), keysFilesCommand(), keysJWKSCommand(), keysTokenCommand(), keysTenantCommand(), keysLogCommand(), keysServeCommand(),
+		keysBackupCommand(), keysRestoreCommand(), keysConfirmCommand(), keysRekeyCommand())
 	cmd.Long = `A key broker keeps secrets, and releases each only to an attested guest and a job that
 its policy allows.
 
@@ -202,10 +202,13 @@ func (f *homeFlags) add(flags *pflag.FlagSet) {
 
 func (f *homeFlags) home() (keys.Home, error) {
 	home := keys.Home(*f)
+	dirs, err := launcher.DefaultDirs()
+	if err == nil {
+		home.Marks = filepath.Join(dirs.State, "marks")
+	}
 	if home.Dir != "" {
 		return home, nil
 	}
-	dirs, err := launcher.DefaultDirs()
 	home.Dir = filepath.Join(dirs.State, "broker")
 	return home, err
 }
@@ -287,7 +290,9 @@ func withClient(cmd *cobra.Command, run func(*cobra.Command, *keys.Client, []str
 // listCommand completes a command that prints a table, or JSON.
 func listCommand[T any](cmd *cobra.Command, fetch func(*keys.Client, context.Context) ([]T, error), heading string, row func(T) []string) *cobra.Command {
 	asJSON := cmd.Flags().Bool("json", false, "print JSON")
-	cmd.Args = cobra.NoArgs
+	if cmd.Args == nil {
+		cmd.Args = cobra.NoArgs
+	}
 	return withClient(cmd, func(cmd *cobra.Command, client *keys.Client, _ []string) error {
 		items, err := fetch(client, cmd.Context())
 		if err != nil {

@@ -14,13 +14,21 @@ import (
 
 func keysTokenCommand() *cobra.Command {
 	list := listCommand(&cobra.Command{Use: "ls", Short: "List a tenant's tokens", Example: "  cloister keys token ls"},
-		(*keys.Client).Tokens, "ID\tNAME\tSCOPES\tSECRETS\tEXPIRES", func(t keys.Token) []string {
-			return []string{t.ID, cmp.Or(t.Name, "-"), showScopes(t), cmp.Or(strings.Join(t.Secrets, ","), "*"), showTime(t.Expires)}
+		(*keys.Client).Tokens, "ID\tNAME\tSCOPES\tSECRETS\tEXPIRES\tMADE BY", func(t keys.Token) []string {
+			maker := "-"
+			if len(t.MadeBy) > 0 {
+				maker = t.MadeBy[0]
+			}
+			return []string{t.ID, cmp.Or(t.Name, "-"), showScopes(t), cmp.Or(strings.Join(t.Secrets, ","), "*"), showTime(t.Expires), maker}
 		})
 	remove := withClient(&cobra.Command{
-		Use: "rm ID", Short: "Revoke a token", Example: "  cloister keys token rm 5f1c0a9be2d47386", Args: cobra.ExactArgs(1),
+		Use: "rm ID", Short: "Revoke a token, and those that it made", Example: "  cloister keys token rm 5f1c0a9be2d47386", Args: cobra.ExactArgs(1),
 	}, func(cmd *cobra.Command, client *keys.Client, args []string) error {
-		return client.RevokeToken(cmd.Context(), args[0])
+		ended, err := client.RevokeTokens(cmd.Context(), args[0])
+		if len(ended) > 0 {
+			say("these descend from it, and are revoked too: " + strings.Join(ended, " "))
+		}
+		return err
 	})
 	return reviewerGroup("token", "Create, list and revoke tokens", keysTokenCreateCommand(), list, remove)
 }

@@ -1,12 +1,14 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/keys"
 )
 
@@ -75,6 +77,25 @@ func keysPublicCommand() *cobra.Command {
 		Example: "  cloister keys public patients > patients.pub",
 		Args:    cobra.ExactArgs(1),
 	}, printPublicKey)
+}
+
+func keysFilesCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "files NAME",
+		Short:   "List the sealed files that were released under a key, and how often",
+		Example: "  cloister keys files patients",
+		Args:    cobra.ExactArgs(1),
+	}
+	fetch := func(c *keys.Client, ctx context.Context) ([]keys.SealedFile, error) { //nolint:revive // as a method has them
+		return c.SealedFiles(ctx, cmd.Flags().Arg(0))
+	}
+	return listCommand(cmd, fetch, "ID\tVERSION\tRELEASES\tHEADER", func(f keys.SealedFile) []string {
+		header := f.Header.String()
+		if f.Header == (manifest.Bytes32{}) {
+			header = "(a checkpoint)"
+		}
+		return []string{fmt.Sprintf("%.12s", f.ID), fmt.Sprint(f.Version), fmt.Sprint(f.Releases), header}
+	})
 }
 
 func keysJWKSCommand() *cobra.Command {

@@ -69,7 +69,11 @@ func showLog(w io.Writer, export io.Reader) error {
 		if e.Action == "" {
 			continue // the checkpoint
 		}
-		cells := []string{fmt.Sprint(e.Index), showTime(e.Time), e.Actor, e.Action, e.Outcome, e.Subject}
+		cells := []string{fmt.Sprint(e.Index), showTime(e.Time), e.Actor, e.Action}
+		if lost := (keys.Entry{}); json.Unmarshal(e.Lost, &lost) == nil {
+			e, cells = lost, append(cells, showTime(lost.Time), lost.Actor, lost.Action)
+		}
+		cells = append(cells, e.Outcome, e.Subject)
 		for _, s := range e.Secrets {
 			if s.Version != 0 {
 				s.Name += fmt.Sprint("@", s.Version)

@@ -55,7 +55,7 @@ func keysRestoreCommand() *cobra.Command {
 	return withHome(&cobra.Command{
 		Use:     "restore FILE",
 		Short:   "Make a broker from a backup, in an empty store of either kind",
-		Example: "  cloister keys restore monday.backup --master-key file:/media/safe/spare.key",
+		Example: "  cloister keys restore monday.backup --master-key file:/media/safe/spare.key\n  cloister keys confirm",
 		Args:    cobra.ExactArgs(1),
 	}, func(cmd *cobra.Command, home keys.Home, args []string) error {
 		backup, err := openInput(cmd, args[0])
@@ -67,7 +67,8 @@ func keysRestoreCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		say("restored the broker in " + home.Dir + "; tokens, removed secrets and counts of releases are as they were at the backup")
+		say("restored the broker in " + home.Dir + `. It releases nothing until "cloister keys confirm", which with --dry-run shows what it has lost`)
+		say("versions of secrets and sealing keys that were made after the backup are lost, and their numbers are not used again")
 		_, err = fmt.Fprintln(cmd.OutOrStdout(), key)
 		return err
 	})

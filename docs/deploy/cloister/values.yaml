@@ -65,6 +65,10 @@ broker:
   masterKeySecret: cloister-master-key
   # In its place, a key in Vault: vault:https://HOST:8200/MOUNT/KEY. Give VAULT_TOKEN in extraEnv.
   masterKey: ""
+  # Each pod's mark, which is a copy of the logs. Do not restore it with the database.
+  storage:
+    size: 10Gi
+    className: ""
   # Fetch no collateral from AMD and Intel.
   offline: false
   service:

@@ -77,10 +77,18 @@ func write(path string, content Content, install func(from, to string) error) er
 	if err := errors.Join(content(f), f.Sync(), f.Close()); err != nil {
 		return err
 	}
-	if err := install(f.Name(), path); err != nil || runtime.GOOS == "windows" { // which cannot flush a folder
+	if err := install(f.Name(), path); err != nil {
 		return err
 	}
-	dir, err := os.Open(filepath.Dir(path))
+	return SyncDir(filepath.Dir(path))
+}
+
+// SyncDir makes the names in a folder durable.
+func SyncDir(path string) error {
+	if runtime.GOOS == "windows" { // which cannot flush a folder
+		return nil
+	}
+	dir, err := os.Open(path)
 	if err != nil {
 		return err
 	}

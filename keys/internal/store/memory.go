@@ -34,4 +34,6 @@ func (m *memory) Update(_ context.Context, write func(*Tx) error) error {
 	return nil
 }
 
+func (m *memory) Erase() error { return nil }
+
 func (m *memory) Close() error { return nil }

@@ -4,9 +4,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
+	"net/url"
+	"os"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 )
 
@@ -28,8 +34,8 @@ type postgres struct{ pool *pgxpool.Pool }
 
 // Postgres opens the store in a database, which any number of processes may share.
 // It makes its one table if need be.
-func Postgres(ctx context.Context, url string) (Store, error) {
-	config, err := pgxpool.ParseConfig(url)
+func Postgres(ctx context.Context, address string) (Store, error) {
+	config, implied, err := postgresConfig(address)
 	if err != nil {
 		return nil, err
 	}
@@ -50,10 +56,34 @@ func Postgres(ctx context.Context, url string) (Store, error) {
 		})
 	}
 	if err != nil {
-		pool.Close()
+		if pool.Close(); implied {
+			err = fmt.Errorf("%w (a database on another machine needs a trusted certificate: set PGSSLROOTCERT, or name another sslmode in the URL or PGSSLMODE)", err)
+		}
 		return nil, fmt.Errorf("open PostgreSQL: %w", err)
 	}
 	return postgres{pool}, nil
+}
+
+// postgresConfig reports whether it chose sslmode=verify-full. PostgreSQL's own default
+// lets anyone on the way take the password, and answer with old records.
+func postgresConfig(address string) (config *pgxpool.Config, implied bool, err error) {
+	if config, err = pgxpool.ParseConfig(address); err != nil {
+		return nil, false, err
+	}
+	u, err := url.Parse(address)
+	if err != nil || u.Query().Has("sslmode") || os.Getenv("PGSSLMODE") != "" {
+		return config, false, err
+	}
+	elsewhere := func(host string) bool {
+		network, _ := pgconn.NetworkAddress(host, 0)
+		return network != "unix" && host != "localhost" && !net.ParseIP(host).IsLoopback()
+	}
+	if c := config.ConnConfig; !elsewhere(c.Host) && !slices.ContainsFunc(c.Fallbacks, func(f *pgconn.FallbackConfig) bool { return elsewhere(f.Host) }) {
+		return config, false, nil
+	}
+	u.RawQuery = strings.TrimPrefix(u.RawQuery+"&sslmode=verify-full", "&")
+	config, err = pgxpool.ParseConfig(u.String())
+	return config, true, err
 }
 
 func (p postgres) View(ctx context.Context, read func(Reader) error) error {
@@ -89,6 +119,9 @@ func (p postgres) Update(ctx context.Context, write func(*Tx) error) error {
 		return native.SendBatch(ctx, &batch).Close()
 	})
 }
+
+// Erase can do nothing: a client has no way to reach dead rows or the write-ahead log.
+func (p postgres) Erase() error { return nil }
 
 func (p postgres) Close() error {
 	p.pool.Close()

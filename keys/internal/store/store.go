@@ -16,6 +16,8 @@ type Store interface {
 	// Update calls write while no other Update runs, in this process or another.
 	// If it returns nil, all the changes are durable. If write fails, none is made.
 	Update(ctx context.Context, write func(*Tx) error) error
+	// Erase overwrites what is left of deleted and replaced values, where the store can.
+	Erase() error
 	Close() error
 }
 
@@ -39,8 +41,13 @@ var ErrStop = errors.New("stop")
 
 // Each visits the records that start with prefix, in order.
 func Each(r Reader, prefix string, visit func(Record) error) error {
+	return EachAfter(r, prefix, "", visit)
+}
+
+// EachAfter is Each for the records that come after a key.
+func EachAfter(r Reader, prefix, after string, visit func(Record) error) error {
 	const page = 128
-	for after := ""; ; {
+	for {
 		records, err := r.Scan(prefix, after, page)
 		if err != nil {
 			return err

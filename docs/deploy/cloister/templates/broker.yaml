@@ -5,13 +5,13 @@
 {{- fail "whoever controls the cluster can read every secret of a broker that runs in it: run the broker elsewhere, or set broker.trustCluster" }}
 {{- end }}
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet
 metadata:
   {{- include "cloister.metadata" $id | nindent 2 }}
 spec:
   replicas: {{ int $b.replicas }}
-  strategy:
-    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  serviceName: {{ include "cloister.name" $id }}
+  podManagementPolicy: Parallel
   selector:
     matchLabels:
       {{- include "cloister.selector" $id | nindent 6 }}
@@ -62,8 +62,6 @@ spec:
             - {name: postgres, mountPath: /etc/cloister/postgres, readOnly: true}
             {{- end }}
       volumes:
-        # Only the cache of collateral.
-        - {name: home, emptyDir: {}}
         {{- if not $b.masterKey }}
         - name: master
           secret:
@@ -77,6 +75,18 @@ spec:
             secretName: {{ quote . }}
             items: [{key: ca.crt, path: ca.crt}]
         {{- end }}
+  # The pod's mark, by which it notices a database that has gone back, must outlast it.
+  volumeClaimTemplates:
+    - metadata:
+        name: home
+      spec:
+        accessModes: [ReadWriteOnce]
+        {{- with $b.storage.className }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+        resources:
+          requests:
+            storage: {{ $b.storage.size }}
 ---
 apiVersion: v1
 kind: Service

@@ -33,7 +33,7 @@ func (e *Evidence) Attach(data []byte) error {
 	if err != nil {
 		return err
 	}
-	e.with = e.with.plus(found)
+	e.with, e.attached = e.with.plus(found), e.attached.plus(found)
 	return nil
 }
 
@@ -48,7 +48,7 @@ func (e *Evidence) AttachDir(dir string) error {
 	if len(entries) > maxDirEntries {
 		return fmt.Errorf("%s has %d entries; the limit is %d", dir, len(entries), maxDirEntries)
 	}
-	with := e.with
+	var with companions
 	for _, entry := range entries {
 		path := filepath.Join(dir, entry.Name())
 		if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() || info.Size() > MaxSize {
@@ -62,7 +62,7 @@ func (e *Evidence) AttachDir(dir string) error {
 			with = with.plus(found)
 		}
 	}
-	e.with = with
+	e.with, e.attached = e.with.plus(with), e.attached.plus(with)
 	return nil
 }
 

@@ -39,6 +39,8 @@ type Evidence struct {
 	form    string
 	ignored int
 	with    companions
+	// attached is the part of with that the caller supplied, and not the evidence's host.
+	attached companions
 }
 
 // Parse reads an SEV-SNP report, a TDX quote or a TPM 2.0 quote, and any

@@ -5,6 +5,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cloister/cloister/attest/internal/mint"
 	"github.com/cloister/cloister/attest/internal/snp"
 	"github.com/cloister/cloister/attest/internal/vendortest"
 )
@@ -27,7 +28,16 @@ type Sample struct {
 
 // GeneratedSNP makes a sample whose VCEK is served where AMD documents.
 func GeneratedSNP(product string, version uint64) Sample {
-	m := newSNPMachine(product, snp.VCEK)
+	return newSNPMachine(product, snp.VCEK).sample(product, version)
+}
+
+// RevocableSNP makes a sample, and a later list that revokes its ASK.
+func RevocableSNP(testing.TB) (Sample, []byte) {
+	m := newSNPMachine(snp.Milan, snp.VCEK)
+	return m.sample(snp.Milan, 3), must(m.amd.ARK.CRL(mint.Period{From: today, Until: current.Until}, m.amd.ASK.Cert))
+}
+
+func (m *snpMachine) sample(product string, version uint64) Sample {
 	if m.report.SetUint(snp.Version, version); version == 2 {
 		clear(m.report.Bytes(snp.CPUID))
 	}
@@ -40,7 +50,20 @@ func GeneratedSNP(product string, version uint64) Sample {
 
 // GeneratedTDX makes a sample, and the PCK list that would revoke it.
 func GeneratedTDX(t testing.TB) (Sample, []byte) {
+	return newTDXMachine().sample(t)
+}
+
+// TDXWithEarlyDocuments makes a sample, and the documents of a later evaluation that finds it out of date.
+func TDXWithEarlyDocuments(t testing.TB) (Sample, vendortest.Files) {
 	m := newTDXMachine()
+	s, _ := m.sample(t)
+	m.info, m.identity = mint.TCBInfo(19, current), mint.QEIdentity(19, current)
+	m.info.Levels[0].Status = string(OutOfDate)
+	later, _ := m.sample(t)
+	return s, later.Files
+}
+
+func (m *tdxMachine) sample(t testing.TB) (Sample, []byte) {
 	quote, f := m.sign()
 	return Sample{quote, vendortest.Files{
 		"tcb_info.json": f[fileInfo], "tcb_info_issuer_chain.pem": f[fileSigner], "root_crl.der": f[fileRootCRL],

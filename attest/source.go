@@ -2,7 +2,8 @@ package attest
 
 import "context"
 
-// A Source supplies the collateral that did not come with the evidence. Package
+// A Source supplies the certificates that did not come with the evidence, and revocation
+// lists and TCB documents that may be newer than those that did. Package
 // collateral has one that caches, and asks the vendors. A Source is not trusted:
 // what it returns is checked like anything else.
 type Source interface {
@@ -29,9 +30,26 @@ const (
 	KindRootCRL    Kind = "root_crl"
 )
 
+// renewed reports whether a later one of the kind can overrule one that is still in date.
+func (k Kind) renewed() bool { return k != KindVCEK && k != KindAMDChain }
+
+// A TCBUpdate is one of the two editions of Intel's TCB documents. The empty value
+// stands for the standard one, or the early one if that is at hand.
+type TCBUpdate string
+
+const (
+	// EarlyUpdate counts a flaw from the day of its disclosure.
+	EarlyUpdate TCBUpdate = "early"
+	// StandardUpdate gives hosts up to a year to patch.
+	StandardUpdate TCBUpdate = "standard"
+)
+
 // A Request names one piece of collateral. Fields that do not apply are zero.
 type Request struct {
 	Kind Kind
+	// Supplied says that the verifier's caller has attached a sound one. A Source
+	// should then answer only from what it has at hand.
+	Supplied bool
 
 	// Product is Milan, Genoa or Turin. For a VCEK it is empty when the report
 	// does not say whether it is Milan or Genoa.
@@ -44,6 +62,8 @@ type Request struct {
 
 	// FMSPC identifies a TCB info.
 	FMSPC Hex
+	// Update is set for a TCB info or QE identity.
+	Update TCBUpdate
 	// CA is platform or processor, for a PCK revocation list.
 	CA string
 }

@@ -3,6 +3,7 @@ package attest_test
 import (
 	"bytes"
 	"encoding/hex"
+	"encoding/pem"
 	"maps"
 	"net/http"
 	"net/http/httptest"
@@ -121,6 +122,63 @@ func TestFetchOnceThenVerifyOffline(t *testing.T) {
 				t.Errorf("with everything at hand, asked for %v", got)
 			}
 		})
+	}
+}
+
+// The host chooses what comes with its evidence, and a list stays in date long after the next.
+func TestAnOldListFromTheHostHidesNoNewerOne(t *testing.T) {
+	for name, generate := range map[string]func(testing.TB) (attest.Sample, []byte){"pck_crl.der": attest.GeneratedTDX, "crl.der": attest.RevocableSNP} {
+		s, revoking := generate(t)
+		m, cache, bare := newMirror(t, s.Files), t.TempDir(), attest.MustParse(t, s.Evidence)
+		carried, attached := s.Evidence, attest.MustParse(t, s.Evidence)
+		for _, f := range attest.MustVerify(t, fetching(t, s, m.url, ""), bare).Collateral {
+			carried = append(carried, pem.EncodeToMemory(&pem.Block{Type: "COLLATERAL", Bytes: f.Data})...)
+			if err := attached.Attach(f.Data); err != nil {
+				t.Fatal(err)
+			}
+		}
+		outcome := func(e *attest.Evidence, url, want string) {
+			t.Helper()
+			attest.WantOutcome(t, attest.MustVerify(t, fetching(t, s, url, cache), e), want, "")
+		}
+		// With nothing newer to be had, the host's serves, and a bad answer is not kept.
+		outcome(attest.MustParse(t, carried), "", "")
+		m.set(name, []byte(strings.Repeat("<p>Sign in to use this network.</p>", 9)))
+		outcome(attest.MustParse(t, carried), m.url, "")
+
+		m.set(name, revoking)
+		outcome(attest.MustParse(t, carried), m.url, "not_revoked")
+		outcome(attest.MustParse(t, carried), "", "not_revoked")
+		outcome(attached, "", "not_revoked")
+	}
+}
+
+func TestOldDocumentsFromTheHostHideNoEarlyOnes(t *testing.T) {
+	s, early := attest.TDXWithEarlyDocuments(t)
+	m, e, cache := newMirror(t, s.Files), attest.MustParse(t, s.Evidence, slices.Collect(maps.Values(s.Files))...), t.TempDir()
+	for name, data := range early {
+		m.set(name, data)
+	}
+	for i, c := range []struct {
+		url    string
+		update attest.TCBUpdate
+		want   attest.TCBStatus
+	}{
+		{"", attest.EarlyUpdate, attest.UpToDate},
+		{m.url, attest.EarlyUpdate, attest.OutOfDate},
+		{"", attest.EarlyUpdate, attest.OutOfDate},
+		{m.url, attest.StandardUpdate, attest.UpToDate},
+		{"", attest.StandardUpdate, attest.UpToDate},
+	} {
+		v := fetching(t, s, c.url, cache)
+		v.TCBUpdate = c.update
+		if got := attest.MustVerify(t, v, e).Claims.TCBStatus; got != c.want {
+			t.Errorf("step %d: got %s, want %s", i, got, c.want)
+		}
+	}
+	want := []string{"/tdx/certification/v4/tcb?fmspc=00806f050000&update=early", "/tdx/certification/v4/qe/identity?update=early"}
+	if got := m.requests(); !slices.Equal(got, want) {
+		t.Errorf("asked for %v", got)
 	}
 }
 

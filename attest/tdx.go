@@ -80,6 +80,7 @@ func (r *run) checkDocument(name string, q *tdx.Quote, root *x509.Certificate) s
 			return d.ID == "TDX" && bytes.Equal(d.FMSPC, q.PCK.FMSPC) && bytes.Equal(d.PCEID, q.PCK.PCEID)
 		}
 	}
+	req.Update = r.verifier.TCBUpdate
 	absence := r.obtain(req, func(with *companions) bool { return r.bestDocument(with, kind, applies, root).Document != nil })
 	d := r.bestDocument(&r.with, kind, applies, root)
 

@@ -24,9 +24,12 @@ type Verifier struct {
 	SimRoots []*x509.Certificate
 	// TPMRoots are the roots that may certify a TPM's attestation key.
 	TPMRoots []*x509.Certificate
-	// Source is asked for what the evidence lacks. It may be nil, and is never
-	// asked about simulated evidence or a TPM.
+	// Source is asked for what the evidence lacks, and always for revocation lists
+	// and TCB documents. It may be nil, and is never asked about simulated evidence
+	// or a TPM.
 	Source Source
+	// TCBUpdate is the edition of Intel's documents to ask the Source for.
+	TCBUpdate TCBUpdate
 	// Now gives the time at which to judge. Nil means time.Now.
 	Now func() time.Time
 
@@ -42,7 +45,7 @@ func (v *Verifier) Verify(ctx context.Context, e *Evidence) (*Result, error) {
 	if e == nil || e.Platform() == "" {
 		return nil, errors.New("no evidence to verify")
 	}
-	r := &run{ctx: ctx, verifier: v, now: v.now(), with: e.with, links: map[link]bool{}}
+	r := &run{ctx: ctx, verifier: v, now: v.now(), with: e.with, attached: e.attached, links: map[link]bool{}}
 	r.Platform = e.Platform()
 	r.Simulated = r.Platform.Simulated()
 
@@ -77,6 +80,7 @@ type run struct {
 	verifier *Verifier
 	now      time.Time
 	with     companions // grows as the Source answers
+	attached companions
 	// links answers issued. The memo keeps good signatures only, and hostile
 	// evidence can have one bad certificate tried for each of its many leaves.
 	links map[link]bool
@@ -127,20 +131,24 @@ func (r *run) used(name string, data []byte) {
 	r.Collateral = append(r.Collateral, File{name, slices.Clone(data)})
 }
 
-// obtain asks the Source for req, unless the companions are enough already. If
-// that brings nothing, it says why in words that end a Check's Actual.
+// obtain adds what the Source has for req to the companions. It does so even if they
+// are enough, where the host could have chosen an old list or document that is still in
+// date. If none is enough, it says why in words that end a Check's Actual.
 func (r *run) obtain(req Request, enough func(*companions) bool) (absence string) {
-	if enough(&r.with) {
+	had := enough(&r.with)
+	if had && !req.Kind.renewed() {
 		return ""
 	}
 	absence = either(len(r.with.damaged) == 0, "none was supplied", "none that can be read was supplied")
 	if r.verifier.Source == nil || r.Simulated || r.Platform == TPM {
 		return absence
 	}
+	// Nothing in a document says which edition it is, so an early one is always asked for.
+	req.Supplied = had && req.Update != EarlyUpdate && enough(&companions{certs: r.with.certs, crls: r.attached.crls, documents: r.attached.documents})
 	// The files that usable approves are those that come back: read them once.
 	var last [][]byte
 	var fetched companions
-	plus := func(files [][]byte) companions {
+	read := func(files [][]byte) companions {
 		if !slices.EqualFunc(files, last, bytes.Equal) {
 			last, fetched = files, companions{}
 			for _, file := range files {
@@ -149,17 +157,21 @@ func (r *run) obtain(req Request, enough func(*companions) bool) (absence string
 				}
 			}
 		}
-		return r.with.plus(fetched)
+		return fetched
 	}
-	files, err := r.verifier.Source.Fetch(r.ctx, req, func(files [][]byte) bool {
+	// An answer must stand without the host's lists and documents, or a cache would keep any.
+	usable := func(files [][]byte) bool {
 		// A fetch takes time, and what it brings may have been issued meanwhile.
 		r.now = r.verifier.now()
-		return enough(new(plus(files)))
-	})
+		return enough(new(companions{certs: r.with.certs}.plus(read(files))))
+	}
+	files, err := r.verifier.Source.Fetch(r.ctx, req, usable)
 	if err != nil {
 		return fmt.Sprintf("%s, and %v", absence, err)
 	}
-	r.with = plus(files)
+	if !had || usable(files) {
+		r.with = r.with.plus(read(files))
+	}
 	return absence + ", and what was fetched is something else"
 }
 

@@ -1,5 +1,5 @@
 // Package collateral supplies a verifier with the certificates, revocation lists
-// and TCB documents that did not come with the evidence: from a cache, or else
+// and TCB documents for its evidence: from a cache, or else
 // from AMD's Key Distribution Service (KDS), Intel's Provisioning Certification
 // Service (PCS) or a mirror of either.
 //
@@ -41,8 +41,7 @@ type Options struct {
 	// KDS and PCS are base URLs: AMDKDS, IntelPCS or a mirror. Empty means
 	// that the service is never contacted, so leave both empty to be offline.
 	//
-	// PCS may end in "?update=early", for TCB documents that count a flaw as soon
-	// as Intel discloses it. The standard ones give hosts up to a year to patch.
+	// PCS may end in "?update=early", for attest.EarlyUpdate whatever is requested.
 	KDS, PCS string
 }
 
@@ -97,15 +96,19 @@ func (c *Client) Fetch(ctx context.Context, r attest.Request, usable func([][]by
 			}
 			cached = &e
 		}
+		// The next route is another edition, which is no reason to pass over this one.
+		if cached != nil {
+			break
+		}
 	}
 
 	var unsound [][]byte
 	for _, route := range routes {
-		if route.service == nil {
-			err = errors.New("none is cached, and fetching is off")
+		if route.service == nil || r.Supplied {
 			if outdated {
-				err = errors.New("the cached one is not valid at that time, and fetching is off")
+				err = cmp.Or(err, errors.New("the cached one is not valid at that time, and fetching is off"))
 			}
+			err = cmp.Or(err, errors.New("none is cached, and fetching is off"))
 			break
 		}
 		a := c.ask(ctx, route)

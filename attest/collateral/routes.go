@@ -53,9 +53,9 @@ func (c *Client) routes(r attest.Request) ([]route, error) {
 		return []route{c.kds.route("/" + r.Signer + "/v1/" + r.Product + "/crl")}, nil
 
 	case r.Kind == attest.KindTCBInfo:
-		return c.editions("/tdx/certification/v4/tcb?fmspc="+r.FMSPC.String(), "&", "TCB-Info-Issuer-Chain", "SGX-TCB-Info-Issuer-Chain"), nil
+		return c.editions(r.Update, "/tdx/certification/v4/tcb?fmspc="+r.FMSPC.String(), "&", "TCB-Info-Issuer-Chain", "SGX-TCB-Info-Issuer-Chain"), nil
 	case r.Kind == attest.KindQEIdentity:
-		return c.editions("/tdx/certification/v4/qe/identity", "?", "SGX-Enclave-Identity-Issuer-Chain"), nil
+		return c.editions(r.Update, "/tdx/certification/v4/qe/identity", "?", "SGX-Enclave-Identity-Issuer-Chain"), nil
 	case r.Kind == attest.KindPCKCRL && (r.CA == "platform" || r.CA == "processor"):
 		return []route{c.pcs.route("/sgx/certification/v4/pckcrl?ca="+r.CA+"&encoding=der", "SGX-PCK-CRL-Issuer-Chain")}, nil
 	case r.Kind == attest.KindRootCRL:
@@ -72,16 +72,20 @@ func (c *Client) routes(r attest.Request) ([]route, error) {
 	return nil, fmt.Errorf("no service answers the request %+v", r)
 }
 
-// editions picks Intel's early or standard document. Offline, either may be in the cache.
-func (c *Client) editions(path, separator string, chainHeaders ...string) []route {
+// editions picks Intel's early or standard document. Offline, a standard one in the cache
+// is better than none.
+func (c *Client) editions(update attest.TCBUpdate, path, separator string, chainHeaders ...string) []route {
 	early, standard := c.pcs.route(path+separator+earlyUpdate, chainHeaders...), c.pcs.route(path, chainHeaders...)
 	switch {
-	case c.early:
+	case c.early, update == attest.EarlyUpdate && c.pcs != nil:
 		return []route{early}
+	case update == attest.StandardUpdate:
+		return []route{standard}
 	case c.pcs == nil:
 		return []route{early, standard}
 	}
-	return []route{standard}
+	early.service = nil // only if it is cached
+	return []route{standard, early}
 }
 
 func (c *Client) vcek(product string, r attest.Request) route {

@@ -11,7 +11,6 @@ import (
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/collateral"
 	"github.com/cloister/cloister/cmd/cloister/internal/show"
-	"github.com/cloister/cloister/policies"
 )
 
 func collateralCommand() *cobra.Command {
@@ -20,13 +19,14 @@ func collateralCommand() *cobra.Command {
 
 func collateralFetchCommand() *cobra.Command {
 	var f evidenceFlags
-	var dir string
+	var dir, policyPath string
 	cmd := &cobra.Command{
 		Use:   "fetch FILE... --out DIR",
 		Short: "Save the certificates and vendor documents that evidence needs",
 		Long: `Save into a folder every certificate, revocation list and vendor document that
 verifying the evidence needs, for a review on a machine with no network.
-This passes no verdict on the evidence.
+This passes no verdict on the evidence. Intel's TCB documents are the early ones, which
+a policy asks for unless it says "tcb_update: standard".
 
 The exit status is 0 if the folder is complete and in date, and 2 if not.`,
 		Example: `  cloister collateral fetch quote.bin --out collateral/
@@ -36,15 +36,24 @@ The exit status is 0 if the folder is complete and in date, and 2 if not.`,
 			if dir == "" {
 				return errors.New("name the folder to fill with --out DIR")
 			}
+			update := attest.EarlyUpdate
+			if cmd.Flags().Changed("policy") {
+				policy, err := loadPolicy(policyPath)
+				if err != nil {
+					return err
+				}
+				update = policy.Verifier(nil).TCBUpdate
+			}
 			var failures []error
 			for _, path := range args {
-				failures = append(failures, fetchCollateral(cmd, &f, path, dir))
+				failures = append(failures, fetchCollateral(cmd, &f, update, path, dir))
 			}
 			return errors.Join(failures...)
 		},
 	}
 	f.add(cmd.Flags())
 	cmd.Flags().StringVar(&dir, "out", "", "fill `DIR`, which is made if need be")
+	cmd.Flags().StringVar(&policyPath, "policy", "", "fetch the edition of Intel's documents that the policy in `FILE` asks for")
 	return cmd
 }
 
@@ -54,7 +63,7 @@ var collateralChecks = []string{
 	attest.CheckCRLValid, attest.CheckTCBInfo, attest.CheckQEIdentity,
 }
 
-func fetchCollateral(cmd *cobra.Command, f *evidenceFlags, path, dir string) error {
+func fetchCollateral(cmd *cobra.Command, f *evidenceFlags, update attest.TCBUpdate, path, dir string) error {
 	evidence, err := f.read(cmd, path)
 	if err != nil {
 		return err
@@ -62,7 +71,7 @@ func fetchCollateral(cmd *cobra.Command, f *evidenceFlags, path, dir string) err
 	if evidence.Platform() == attest.TPM {
 		return fmt.Errorf("%s: no service has a TPM quote's files; ask its machine for the signature, key certificate and event log", inputName(path))
 	}
-	result, err := f.verify(cmd.Context(), evidence, policies.Baseline(false))
+	result, err := f.verifyWith(cmd.Context(), evidence, &attest.Verifier{TCBUpdate: update})
 	if err != nil {
 		return fmt.Errorf("%s: %w", inputName(path), err)
 	}

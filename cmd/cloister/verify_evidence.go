@@ -119,31 +119,40 @@ func attach(cmd *cobra.Command, evidence *attest.Evidence, path string) error {
 	return evidence.Attach(data)
 }
 
+// openSource returns the cache, and unless offline the vendors' services.
+func (f *evidenceFlags) openSource(offline bool) (attest.Source, error) {
+	options := collateral.Options{KDS: f.kds, PCS: f.pcs}
+	if offline {
+		options = collateral.Options{}
+	}
+	// A reviewer with no home folder only goes without a cache.
+	if dirs, err := launcher.DefaultDirs(); err == nil {
+		options.CacheDir = dirs.Collateral()
+	}
+	return collateral.New(options)
+}
+
 // verify checks that evidence is authentic under policy's roots.
 func (f *evidenceFlags) verify(ctx context.Context, evidence *attest.Evidence, policy *policies.Policy) (*attest.Result, error) {
+	return f.verifyWith(ctx, evidence, policy.Verifier(nil))
+}
+
+// verifyWith gives a new verifier the flags' source and time, and this installation's simulator.
+func (f *evidenceFlags) verifyWith(ctx context.Context, evidence *attest.Evidence, verifier *attest.Verifier) (*attest.Result, error) {
 	if f.source == nil {
-		options := collateral.Options{KDS: f.kds, PCS: f.pcs}
-		if f.offline {
-			options = collateral.Options{}
-		}
-		// A reviewer with no home folder only goes without a cache.
-		if dirs, err := launcher.DefaultDirs(); err == nil {
-			options.CacheDir = dirs.Collateral()
-		}
-		source, err := collateral.New(options)
+		source, err := f.openSource(f.offline)
 		if err != nil {
 			return nil, err
 		}
 		f.source = source
 	}
-	var roots []*x509.Certificate
 	if evidence.Platform().Simulated() {
-		var err error
-		if roots, err = localSimRoots(); err != nil {
+		roots, err := localSimRoots()
+		if err != nil {
 			return nil, err
 		}
+		verifier.SimRoots = append(verifier.SimRoots, roots...)
 	}
-	verifier := policy.Verifier(roots)
 	verifier.Source, verifier.Now = f.source, f.now
 	return verifier.Verify(ctx, evidence)
 }

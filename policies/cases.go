@@ -100,7 +100,7 @@ func readExpectation(item document.Value, f document.Fields) testCase {
 func checkNames() []string {
 	names := []string{
 		checkPlatform, checkExpiry, checkMeasurement, attest.CheckDebug, checkMigration, checkProduct, checkChip, checkVMPL, checkTCB,
-		checkAdvisories, checkEvaluation, checkSEPTVE, checkServiceTD, checkHash, checkKernel, checkTPMStarts, "rule", checkReportData, checkManifest,
+		checkAlias, checkMitigations, checkAdvisories, checkEvaluation, checkSEPTVE, checkServiceTD, checkHash, checkKernel, checkTPMStarts, "rule", checkReportData, checkManifest,
 	}
 	for _, name := range terms.Names() {
 		names = append(names, termPrefix+name)

@@ -10,6 +10,7 @@ import (
 	"maps"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -45,6 +46,9 @@ type Draft struct {
 	Data []string
 	// Tenants names, by a broker's key, its tenant whose secrets Job uses.
 	Tenants map[manifest.Bytes32]string
+	// Private names the variables of Job whose values must not be written. Each may have
+	// any value, or is marked FILL-IN if it can choose the code.
+	Private []string
 	// Restore lets Job be a sandbox, and start from any checkpoint.
 	Restore bool
 	// Waivers go into "allow" under "release".
@@ -121,7 +125,7 @@ func (d Draft) jobValues(template string) (map[string]string, error) {
 	if template == "regulated" && (len(m.Destinations()) > 0 || m.Interactive || d.Restore) {
 		return nil, errNotRegulated
 	}
-	values, example, err := terms.Draft(m, d.Job.Disclosure, d.Data)
+	values, example, err := terms.Draft(m, d.Job.Disclosure, d.Data, d.Private)
 	if err != nil {
 		return nil, err
 	}
@@ -230,7 +234,7 @@ func (d Draft) predicted() attest.Claims {
 	}
 	switch tcb := sim.SNPTCB(); d.Platform {
 	case attest.SimSNP:
-		c.Product, c.SNP = sim.SNPProduct, &attest.SNPClaims{ReportedTCB: tcb, CurrentTCB: tcb, CommittedTCB: tcb, LaunchTCB: tcb}
+		c.Product, c.SNP = sim.SNPProduct, &attest.SNPClaims{ReportedTCB: tcb, CurrentTCB: tcb, CommittedTCB: tcb, LaunchTCB: tcb, AliasCheckComplete: true}
 	case attest.SimTDX:
 		c.Product, c.TDX = sim.TDXProduct, &attest.TDXClaims{TCBEvaluationDataNumber: sim.TDXEvaluationNumber}
 	case attest.TDX:
@@ -257,11 +261,13 @@ func draftRegisters(m measurement, names []string) string {
 
 const missingCRLLines = "\n# To go on when the vendor's revocation list cannot be had:\n# allow: [missing_crl]"
 
+const aliasLines = "\n# Whether the firmware must have checked the host's memory for aliases (AMD-SB-3015).\nalias_check: "
+
 func draftSNP(c attest.Claims) string {
 	text := "\n# The processors allowed, each with its oldest acceptable firmware."
 	if c.SNP == nil || c.Product == "" {
 		return text + "\n# Take the numbers from AMD's security bulletins, in this form:" +
-			"\n#   Genoa:\n#     min_tcb: {bootloader: N, tee: N, snp: N, microcode: N}\nproducts: " + document.Placeholder
+			"\n#   Genoa:\n#     min_tcb: {bootloader: N, tee: N, snp: N, microcode: N}\nproducts: " + document.Placeholder + aliasLines + "true"
 	}
 	text += "\nproducts:\n  " + c.Product + ":"
 	least := c.SNP.ReportedTCB
@@ -276,6 +282,13 @@ func draftSNP(c attest.Claims) string {
 		fmc = fmt.Sprintf("fmc: %d, ", least.FMC)
 	}
 	text += fmt.Sprintf("\n    min_tcb: {%sbootloader: %d, tee: %d, snp: %d, microcode: %d}", fmc, least.Bootloader, least.TEE, least.SNP, least.Microcode)
+	if seen := vectors(c.SNP); seen != (mitigations{}) {
+		text += "\n    # The mitigations that AMD's firmware had verified, as bits.\n    mitigations: " + seen.current.String()
+		if seen.launch != seen.current {
+			text += "\n    launch_mitigations: " + seen.launch.String()
+		}
+	}
+	text += aliasLines + strconv.FormatBool(c.SNP.AliasCheckComplete)
 	vmpl := c.SNP.VMPL
 	if vmpl > lowestVMPL {
 		vmpl = 0
@@ -286,6 +299,7 @@ func draftSNP(c attest.Claims) string {
 func draftTDX(c attest.Claims) string {
 	text := "\nproducts: " + cmp.Or(c.Product, "any") +
 		"\n# Intel's judgement of the firmware.\ntcb_statuses: [UpToDate]" +
+		"\n# Intel's current documents, which count a flaw from the day of its disclosure.\ntcb_update: early" +
 		"\n# The oldest edition of that judgement that counts.\nmin_evaluation_number: "
 	if c.TDX == nil || c.TDX.TCBEvaluationDataNumber == 0 {
 		return text + document.Placeholder

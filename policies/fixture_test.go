@@ -63,7 +63,7 @@ func authentic(platform attest.Platform) *attest.Result {
 		tcb := attest.TCB{Bootloader: 10, TEE: 1, SNP: 23, Microcode: 84}
 		r.Claims = attest.Claims{
 			Product: "Genoa", Measurement: repeat(0xa1, 48), ReportData: repeat(7, 64), HostData: repeat(0, 32),
-			SNP: &attest.SNPClaims{ChipID: repeat(0xc1, 64), ECCEnabled: true, ReportedTCB: tcb, CurrentTCB: tcb, CommittedTCB: tcb, LaunchTCB: tcb},
+			SNP: &attest.SNPClaims{ChipID: repeat(0xc1, 64), ECCEnabled: true, AliasCheckComplete: true, ReportedTCB: tcb, CurrentTCB: tcb, CommittedTCB: tcb, LaunchTCB: tcb},
 		}
 	case attest.TDX:
 		r.Claims = attest.Claims{

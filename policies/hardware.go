@@ -12,16 +12,18 @@ import (
 )
 
 const (
-	checkMigration  = "migration"
-	checkProduct    = "product"
-	checkTCB        = "tcb"
-	checkVMPL       = "vmpl"
-	checkChip       = "chip"
-	checkAdvisories = "advisories"
-	checkEvaluation = "evaluation_number"
-	checkSEPTVE     = "sept_ve"
-	checkServiceTD  = "service_td"
-	checkHash       = "hash"
+	checkMigration   = "migration"
+	checkProduct     = "product"
+	checkTCB         = "tcb"
+	checkVMPL        = "vmpl"
+	checkAlias       = "alias_check"
+	checkMitigations = "mitigations"
+	checkChip        = "chip"
+	checkAdvisories  = "advisories"
+	checkEvaluation  = "evaluation_number"
+	checkSEPTVE      = "sept_ve"
+	checkServiceTD   = "service_td"
+	checkHash        = "hash"
 )
 
 func (m *machine) judge(a *appraisal, platform attest.Platform, c attest.Claims) {
@@ -99,6 +101,14 @@ func (m *machine) judgeSNP(a *appraisal, c attest.Claims) {
 		Hint: "the host, or less privileged software in the guest, chose this report's data",
 	}, "report was requested at a privilege level (VMPL) that is not allowed")
 
+	if m.aliasCheck != nil && *m.aliasCheck {
+		a.add(attest.Check{
+			Name: checkAlias, OK: c.SNP.AliasCheckComplete, Expected: "complete", Actual: map[bool]string{true: "complete", false: "not complete"}[c.SNP.AliasCheckComplete],
+			Hint: "a host with aliased memory can change the guest's; it needs the firmware of AMD-SB-3015, and then a reset",
+		}, "the host's memory was not checked for aliases")
+	}
+	m.mitigations[c.Product].judge(a, c.SNP)
+
 	f := m.floors[c.Product]
 	if f == nil || *f == (floor{}) {
 		if m.anyProduct || f != nil {
@@ -127,6 +137,27 @@ func (m *machine) judgeSNP(a *appraisal, c attest.Claims) {
 	a.add(check, "firmware (TCB) is older than the policy's minimum")
 }
 
+// vectors returns the mitigations that a report shows, which before version 5 are none.
+func vectors(c *attest.SNPClaims) mitigations {
+	if c.LaunchMitVector == nil || c.CurrentMitVector == nil {
+		return mitigations{}
+	}
+	return mitigations{*c.LaunchMitVector, *c.CurrentMitVector}
+}
+
+func (m mitigations) String() string {
+	return fmt.Sprintf("%v at launch and %v now", m.launch, m.current)
+}
+
+func (m mitigations) judge(a *appraisal, c *attest.SNPClaims) {
+	if has := vectors(c); m != (mitigations{}) {
+		a.add(attest.Check{
+			Name: checkMitigations, OK: m.launch&^has.launch == 0 && m.current&^has.current == 0, Expected: "the bits " + m.String(), Actual: has.String(),
+			Hint: "the host must apply AMD's mitigations and have its firmware verify them, then start the guest again",
+		}, "the host lacks a mitigation that the policy requires")
+	}
+}
+
 func (m *machine) judgeTDX(a *appraisal, c attest.Claims) {
 	m.forbid(a, checkSEPTVE, allowSEPTVE, !c.TDX.SEPTVEDisable, [2]string{"disabled", "enabled"},
 		"host can inject faults into the guest's private memory", "start the guest again with SEPT_VE_DISABLE set")
@@ -137,6 +168,9 @@ func (m *machine) judgeTDX(a *appraisal, c attest.Claims) {
 		Name: checkTCB, OK: slices.Contains(m.statuses, c.TCBStatus),
 		Expected: strings.Join(texts(m.statuses), " or "), Actual: string(c.TCBStatus),
 		Hint: `the host must update its firmware; to accept the risk, list the status under "tcb_statuses" in a policy, with its advisories`,
+	}
+	if m.tcbUpdate == attest.EarlyUpdate {
+		status.Hint += `, or write "tcb_update: standard", under which Intel gives hosts time to patch`
 	}
 	if c.TCBStatus == "" {
 		status.Undecided, status.Actual, status.Hint = true, "unknown", ""
@@ -165,7 +199,7 @@ func (m *machine) judgeTDX(a *appraisal, c attest.Claims) {
 		a.add(attest.Check{
 			Name: checkEvaluation, OK: c.TDX.TCBEvaluationDataNumber >= m.minEvaluation,
 			Expected: "at least " + strconv.Itoa(m.minEvaluation), Actual: strconv.Itoa(c.TDX.TCBEvaluationDataNumber),
-			Hint: `older collateral does not know of newer advisories; "cloister collateral fetch" gets the current one, and Intel's early one if CLOISTER_PCS_URL ends in ?update=early`,
+			Hint: `older collateral does not know of newer advisories; "cloister collateral fetch" gets the current one`,
 		}, "Intel's collateral is older than the policy's minimum")
 	}
 }

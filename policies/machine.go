@@ -1,6 +1,7 @@
 package policies
 
 import (
+	"cmp"
 	"crypto/x509"
 	"encoding/pem"
 	"math"
@@ -28,11 +29,15 @@ type machine struct {
 	// SEV-SNP. A product with no floor may have any firmware.
 	floors map[string]*floor
 	vmpls  []uint32
+	// aliasCheck is nil if the policy does not say.
+	aliasCheck  *bool
+	mitigations map[string]mitigations
 
 	// TDX. advisories is nil unless the policy lists them.
 	statuses      []attest.TCBStatus
 	advisories    []string
 	minEvaluation int
+	tcbUpdate     attest.TCBUpdate
 
 	// TPM.
 	roots []*x509.Certificate
@@ -40,6 +45,9 @@ type machine struct {
 
 // A floor is the oldest firmware allowed for one product.
 type floor struct{ reported, committed, launch attest.TCB }
+
+// mitigations are the bits that one product's report must have in each of its vectors.
+type mitigations struct{ launch, current attest.Bits }
 
 // The words of an "allow" list.
 const (
@@ -63,6 +71,7 @@ var (
 	}
 	snpProducts = []string{"Milan", "Genoa", "Turin"}
 	tdxProducts = []string{"Sapphire Rapids", "Emerald Rapids", "Granite Rapids", "Sierra Forest"}
+	tcbUpdates  = []attest.TCBUpdate{attest.EarlyUpdate, attest.StandardUpdate}
 	// acceptableStatuses leaves out Revoked and NoMatchingLevel, which Intel's rules reject.
 	acceptableStatuses = []attest.TCBStatus{
 		attest.UpToDate, attest.SWHardeningNeeded, attest.ConfigurationNeeded,
@@ -117,10 +126,10 @@ func readMachine(platform attest.Platform, v document.Value) *machine {
 	var f document.Fields
 	switch platform {
 	case attest.SNP:
-		f = v.Fields("measurements", "products", "vmpl", "chips", "allow", "rules")
+		f = v.Fields("measurements", "products", "alias_check", "vmpl", "chips", "allow", "rules")
 		m.readSNP(f)
 	case attest.TDX:
-		f = v.Fields("measurements", "products", "tcb_statuses", "advisories", "min_evaluation_number", "chips", "allow", "rules")
+		f = v.Fields("measurements", "products", "tcb_statuses", "advisories", "tcb_update", "min_evaluation_number", "chips", "allow", "rules")
 		m.readTDX(f)
 	default:
 		f = v.Fields("measurements", "roots", "allow", "rules")
@@ -142,16 +151,20 @@ func readMachine(platform attest.Platform, v document.Value) *machine {
 func (m *machine) readSNP(f document.Fields) {
 	products := f.Need("products", `name each processor generation with its min_tcb, or write "products: any"`)
 	if m.anyProduct = products.Is("any"); !m.anyProduct {
-		m.floors = map[string]*floor{}
+		m.floors, m.mitigations = map[string]*floor{}, map[string]mitigations{}
 		byName := products.Fields(snpProducts...)
 		for _, name := range snpProducts {
 			if v := byName.Get(name); v.Present() {
-				m.products, m.floors[name] = append(m.products, name), readFloor(name, v)
+				f := v.Fields("min_tcb", "min_committed_tcb", "min_launch_tcb", "mitigations", "launch_mitigations")
+				m.products, m.floors[name], m.mitigations[name] = append(m.products, name), readFloor(name, f), readMitigations(f)
 			}
 		}
 		if products.IsEmptyMap() {
 			products.Faultf("is empty, which would refuse everything; name at least one")
 		}
+	}
+	if v := f.Get("alias_check"); v.Present() {
+		m.aliasCheck = new(v.Bool())
 	}
 	if v := f.Get("vmpl"); v.Present() {
 		m.vmpls = nil
@@ -162,8 +175,15 @@ func (m *machine) readSNP(f document.Fields) {
 	m.readChips(f, "a chip id", chipIDSize, turinChipIDSize)
 }
 
-func readFloor(product string, v document.Value) *floor {
-	f := v.Fields("min_tcb", "min_committed_tcb", "min_launch_tcb")
+func readMitigations(f document.Fields) mitigations {
+	current := attest.Bits(f.Get("mitigations").Uint(math.MaxUint64))
+	if v := f.Get("launch_mitigations"); v.Present() {
+		return mitigations{attest.Bits(v.Uint(math.MaxUint64)), current}
+	}
+	return mitigations{current, current}
+}
+
+func readFloor(product string, f document.Fields) *floor {
 	least := f.Need("min_tcb", `give bootloader, tee, snp and microcode, or write "min_tcb: any"`)
 	fl := &floor{reported: readTCB(product, least)}
 	fl.committed, fl.launch = fl.reported, fl.reported
@@ -221,6 +241,7 @@ func (m *machine) readTDX(f document.Fields) {
 			m.advisories = append(m.advisories, id)
 		}
 	}
+	m.tcbUpdate = cmp.Or(attest.TCBUpdate(f.Get("tcb_update").Word(texts(tcbUpdates)...)), attest.EarlyUpdate)
 	m.minEvaluation = int(f.Get("min_evaluation_number").Uint(math.MaxInt32))
 	m.readChips(f, "a PPID", ppidSize)
 }

@@ -30,15 +30,17 @@ func Schema() []byte {
 	}
 	chips := d.Either(anything, d.Some(hex)).About("The only chips that may run the guest")
 	snp := s.Define("snp", machine(hex, waivers[attest.SNP], d.Keys{
-		"products": d.Either(anything, productsSchema(&s)).About("The processor generations that are allowed, each with its oldest firmware"),
-		"vmpl":     d.Some(d.Number(0, lowestVMPL)).About("The privilege levels that may have asked for the report (default: 0)"),
-		"chips":    chips,
+		"products":    d.Either(anything, productsSchema(&s)).About("The processor generations that are allowed, each with its oldest firmware"),
+		"alias_check": d.BoolSchema.About("The firmware must have found no aliased memory (default: false)"),
+		"vmpl":        d.Some(d.Number(0, lowestVMPL)).About("The privilege levels that may have asked for the report (default: 0)"),
+		"chips":       chips,
 	}, "products"))
 	registers := d.Object(d.Keys{"mrtd": hex, "rtmr0": d.Either(anything, hex), "rtmr1": hex, "rtmr2": hex, "rtmr3": hex}, registerNames(attest.TDX)...)
 	tdx := s.Define("tdx", machine(s.Define("registers", registers), waivers[attest.TDX], d.Keys{
 		"products":              d.Either(anything, d.Some(d.Words(tdxProducts...))).About("The processor generations that are allowed"),
 		"tcb_statuses":          d.Some(d.Words(texts(acceptableStatuses)...)).About("Intel's statuses that are accepted (default: UpToDate)"),
 		"advisories":            d.List(d.Matching(advisoryID.String())).About("The only advisories that may apply"),
+		"tcb_update":            d.Words(texts(tcbUpdates)...).About("The edition of Intel's TCB documents to ask for (default: early)"),
 		"min_evaluation_number": d.Number(0, math.MaxInt32).About("The oldest edition of Intel's collateral that counts"),
 		"chips":                 chips,
 	}, "products"))
@@ -85,7 +87,7 @@ func Schema() []byte {
 }
 
 func productsSchema(root *d.Schema) d.Schema {
-	products := d.Keys{}
+	products, bits := d.Keys{}, root.Define("bits", d.Either(d.Matching(`^(0[xX][0-9a-fA-F]+|[0-9]+)$`), d.Schema{Type: "integer"}))
 	for _, product := range snpProducts {
 		parts := d.Keys{}
 		for _, key := range tcbParts(product) {
@@ -93,9 +95,11 @@ func productsSchema(root *d.Schema) d.Schema {
 		}
 		tcb := root.Define("tcb"+product, d.Either(d.Words("any"), d.Object(parts, tcbParts(product)...)))
 		products[product] = d.Object(d.Keys{
-			"min_tcb":           tcb.About("The oldest firmware that is allowed"),
-			"min_committed_tcb": tcb.About("The oldest to which the host can roll back (default: min_tcb)"),
-			"min_launch_tcb":    tcb.About("The oldest under which the guest may have started (default: min_tcb)"),
+			"min_tcb":            tcb.About("The oldest firmware that is allowed"),
+			"min_committed_tcb":  tcb.About("The oldest to which the host can roll back (default: min_tcb)"),
+			"min_launch_tcb":     tcb.About("The oldest under which the guest may have started (default: min_tcb)"),
+			"mitigations":        bits.About("The bits that the current mitigation vector must have"),
+			"launch_mitigations": bits.About("The bits that it must have had when the guest started (default: mitigations)"),
 		}, "min_tcb")
 	}
 	return d.Object(products).NotEmpty()

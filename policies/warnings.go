@@ -67,9 +67,11 @@ func (m *machine) weaknesses(platform attest.Platform, besideHardware bool) []st
 			f := m.floors[product]
 			add(slices.Contains([]attest.TCB{f.reported, f.committed, f.launch}, attest.TCB{}), "%s has no minimum firmware", product)
 		}
+		add(m.aliasCheck != nil && !*m.aliasCheck, `"alias_check: false" accepts a host whose memory may be aliased, which lets it change the guest's`)
 		add(slices.Max(m.vmpls) > 0, "a VMPL above 0 trusts reports from less privileged software in the guest")
 	case attest.TDX:
 		add(m.leavesRTMR0(), `"rtmr0: any" leaves unchecked the ACPI tables, which are code from the host: only the slim kernel confines it`)
+		add(m.tcbUpdate == attest.StandardUpdate, `under "tcb_update: standard", a host reads UpToDate for up to a year after a flaw is disclosed`)
 		add(m.minEvaluation == 0, "without min_evaluation_number, the host may offer older collateral that is still in date")
 		for _, status := range m.statuses {
 			add(status != attest.UpToDate, "the status %s has known vulnerabilities", status)

@@ -154,7 +154,7 @@ func TestThePolicySchemaHasTheReadersKeys(t *testing.T) {
 	met := map[string]bool{}
 	collectKeys(t, schema, met)
 	listed := regexp.MustCompile(`unknown key "zzzzzzzz"; the keys here are (.*)`)
-	for _, name := range []string{"../../policies/testdata/v1.yaml", "../../policies/testdata/v1-more.yaml"} {
+	for _, name := range []string{"../../policies/testdata/v1.yaml", "../../policies/testdata/v1-more.yaml", "../../policies/testdata/v1-least.yaml"} {
 		text, err := os.ReadFile(name)
 		must(t, err)
 		var root yaml.Node

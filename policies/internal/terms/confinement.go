@@ -79,7 +79,33 @@ func readRecipient(v document.Value) (string, bool) {
 	return s, true
 }
 
-func judgeRecipients(c choice, recipients []string) Finding {
+// recipients are those to whom output may be sealed.
+type recipients struct {
+	choice
+	// all says that none of them may be left out.
+	all bool
+}
+
+func readRecipients(v document.Value) recipients {
+	if !v.IsMap() {
+		return recipients{choice: readChoice(v, readRecipient)}
+	}
+	r := recipients{all: true}
+	for _, item := range v.Fields("all_of").Need("all_of", "list the age keys to which all output must be sealed").Some() {
+		key, _ := readRecipient(item)
+		r.values = append(r.values, key)
+	}
+	return r
+}
+
+func (r recipients) String() string {
+	if r.all {
+		return strings.Join(r.values, " and ")
+	}
+	return r.choice.String()
+}
+
+func judgeRecipients(c recipients, recipients []string) Finding {
 	var problems []string
 	if len(recipients) == 0 && !c.allows("", false) {
 		problems = append(problems, "is not sealed, and the policy requires a recipient")
@@ -87,6 +113,11 @@ func judgeRecipients(c choice, recipients []string) Finding {
 	for _, r := range recipients {
 		if !c.allows(r, true) {
 			problems = append(problems, "is sealed to "+document.Quote(r)+", which is not in the policy")
+		}
+	}
+	for _, r := range c.values {
+		if c.all && len(recipients) > 0 && !slices.Contains(recipients, r) {
+			problems = append(problems, "is not sealed to "+document.Quote(r)+", as the policy requires")
 		}
 	}
 	return Finding{Name: "recipients", OK: true, Expected: c.String(), Actual: list(recipients)}.unless("output", problems)

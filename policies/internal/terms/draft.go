@@ -13,10 +13,11 @@ import (
 )
 
 // Draft returns, by key, the YAML of conditions that allow this job alone,
-// except that the inputs named in data may have any content. It also returns the
-// job as a test spells it. A value is one line, or a block that starts with a
+// except that the inputs named in data may have any content, and the variables named
+// in private any value. It also returns the job
+// as a test spells it. A value is one line, or a block that starts with a
 // newline. A key at its default is left out.
-func Draft(m *manifest.Manifest, disclosure manifest.Disclosure, data []string) (conditions map[string]string, example string, err error) {
+func Draft(m *manifest.Manifest, disclosure manifest.Disclosure, data, private []string) (conditions map[string]string, example string, err error) {
 	d := disclose(disclosure)
 	command, opened := m.OpenCommand(disclosure)
 	if !opened {
@@ -37,11 +38,9 @@ func Draft(m *manifest.Manifest, disclosure manifest.Disclosure, data []string) 
 	if m.WorkDir != "" {
 		c["workdir"] = scalar(m.WorkDir)
 	}
-	for _, s := range environment(m, d) {
-		if s.withheld {
-			return nil, "", fmt.Errorf("the value of %s is withheld", document.Quote(s.name))
-		}
-		c["env"] += "\n" + scalar(s.name) + ": " + scalar(s.value)
+	env, givenEnv, err := draftEnv(environment(m, d), private, commands{lines: [][]string{command}})
+	if err != nil {
+		return nil, "", err
 	}
 	for _, s := range secretSources(m) {
 		c["secrets"] += "\n" + scalar(s.name) + ": " + s.value
@@ -60,14 +59,39 @@ func Draft(m *manifest.Manifest, disclosure manifest.Disclosure, data []string) 
 	if err != nil {
 		return nil, "", err
 	}
-	c["inputs"] = given
+	c["inputs"], c["env"] = given, givenEnv
 	for _, key := range keys {
 		if c[key] != "" {
 			example += "\n" + Entry(key, c[key])
 		}
 	}
-	c["inputs"] = pinned
+	c["inputs"], c["env"] = pinned, env
+	if len(m.Recipients) > 1 {
+		c["recipients"] = "\n" + Entry("all_of", c["recipients"])
+	}
 	return c, example, nil
+}
+
+// draftEnv writes nothing that is derived from a private value, since even a salted
+// digest would confirm a guess. One that chooses the code is left for a person to settle.
+func draftEnv(settings []setting, private []string, command commands) (conditions, example string, err error) {
+	for _, s := range settings {
+		lead := "\n" + scalar(s.name) + ": "
+		switch {
+		case slices.Contains(private, s.name) && command.loads(s.name):
+			conditions += "\n# It can choose the code, and its value came from the environment. Write the value." + lead + document.Placeholder
+			example += lead + document.Placeholder
+		case slices.Contains(private, s.name):
+			conditions += lead + "any # its value came from the environment, and is not written here"
+			example += lead + "example"
+		case s.withheld:
+			return "", "", fmt.Errorf("the value of %s is withheld", document.Quote(s.name))
+		default:
+			conditions += lead + scalar(s.value)
+			example += lead + scalar(s.value)
+		}
+	}
+	return conditions, example, nil
 }
 
 // Entry joins a key to a value in Draft's form.

@@ -48,12 +48,13 @@ func Schemas(root *d.Schema, hex, rules d.Schema) (conditions, example d.Schema)
 		"env":             table(d.Some(text)).About("The only variables that may be set, each with its values, any or unset"),
 		"inputs":          d.Either(anything, d.List(root.Define("input", input))).About("The only files and folders that the job may bring"),
 		"secrets":         table(choice(source)).About("Each secret, with the key of the broker that releases it, or KEY/TENANT, or local"),
-		"recipients":      choice(recipient).About("Output must be sealed, and only to these age keys"),
-		"limits":          d.Either(anything, d.Object(spans, required...)).About("For each limit a value, {min: , max: } or any"),
-		"writable":        choice(folder).About("The folders that --writable may name"),
-		"labels":          table(d.Some(text)).About("The only labels that may be set, each with its values, any or unset"),
-		"owner":           choice(hex).About("The Ed25519 keys of the only owners"),
-		"rules":           rules,
+		"recipients": d.Either(choice(recipient), d.Object(d.Keys{"all_of": d.Some(recipient)}, "all_of")).
+			About("Output must be sealed, and only to these age keys: to some of a list, or to all_of them"),
+		"limits":   d.Either(anything, d.Object(spans, required...)).About("For each limit a value, {min: , max: } or any"),
+		"writable": choice(folder).About("The folders that --writable may name"),
+		"labels":   table(d.Some(text)).About("The only labels that may be set, each with its values, any or unset"),
+		"owner":    choice(hex).About("The Ed25519 keys of the only owners"),
+		"rules":    rules,
 	}, "image", "command", "limits")
 	example = d.Object(d.Keys{
 		"image": hex, "command": words, "skip_entrypoint": flag, "workdir": folder, "env": d.Table(text),

@@ -26,7 +26,7 @@ type Terms struct {
 	egress           []manifest.Egress
 	network          network
 	packages         packages
-	recipients       choice
+	recipients       recipients
 	writable         choice
 	interactive      bool
 	terminal         bool
@@ -53,7 +53,7 @@ func Read(v document.Value) *Terms {
 		egress:         readEgress(f.Get("egress")),
 		network:        readNetwork(f.Get("network")),
 		packages:       readPackages(f.Get("packages")),
-		recipients:     readChoice(f.Get("recipients"), readRecipient),
+		recipients:     readRecipients(f.Get("recipients")),
 		interactive:    f.Get("interactive").Bool(),
 		terminal:       f.Get("terminal").Bool(),
 		restore:        f.Get("restore").Bool(),

@@ -23,6 +23,8 @@ import (
 type Client struct {
 	// Tenant is the one that an operator's token acts on. Empty means DefaultTenant.
 	Tenant string
+	// Held is set by [Home.Client] if it opened a store that waits for [Home.Confirm].
+	Held Cause
 
 	key  manifest.Bytes32
 	link link

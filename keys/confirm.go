@@ -139,6 +139,26 @@ func (h hold) lost(r reader) (lost []Entry, err error) {
 	return lost, err
 }
 
+// predates reports whether a version was made after a later hold, and so is not what e is about.
+func (e Entry) predates(version int) bool { return int64(version) > e.Time.UnixMilli() }
+
+// refuseRetired keeps a held store from giving out the public half of a version that
+// may have been removed or replaced in what it has lost.
+func (b *Broker) refuseRetired(r reader, name string, version int) error {
+	h, held, err := get[hold](r, holdKey)
+	if err != nil || !held {
+		return err
+	}
+	lost, err := h.lost(r)
+	if slices.ContainsFunc(lost, func(e Entry) bool {
+		about := e.subject() == keyOf("", b.caller.tenant, name) || e.subject() == keyOf("", b.caller.tenant, "*")
+		return about && (strings.HasPrefix(e.Action, "remove") || e.Action == "rotate") && !e.predates(version)
+	}) {
+		return errHeld
+	}
+	return err
+}
+
 func (e Entry) subject() string {
 	switch {
 	case len(e.Secrets) > 0:
@@ -186,12 +206,10 @@ func (b *Broker) repeatEdit(w writer, e Entry) (remedy string, err error) {
 	if err != nil {
 		return "", err
 	}
-	// A number past e's time was given out after a later hold, and e is not about it.
-	later := func(version int) bool { return int64(version) > e.Time.UnixMilli() && version != then.Version }
 	switch e.Action {
 	case "remove":
 		remedy = "removed again"
-		err = b.dropVersions(w, &s, func(version int) bool { return !later(version) })
+		err = b.dropVersions(w, &s, func(version int) bool { return !e.predates(version) })
 	case "remove_version":
 		remedy = fmt.Sprintf("version %d is removed again", then.Version)
 		err = b.dropVersions(w, &s, func(version int) bool { return version == then.Version })
@@ -210,10 +228,10 @@ func (b *Broker) repeatEdit(w writer, e Entry) (remedy string, err error) {
 		switch {
 		case s.find(then.Version) >= 0:
 			remedy = fmt.Sprintf("version %d is current again", then.Version)
-			if !later(s.Version) {
+			if !e.predates(s.Version) {
 				s.Version = then.Version
 			}
-		case len(s.Versions) > 0 && !later(s.Version):
+		case len(s.Versions) > 0 && !e.predates(s.Version):
 			s.Version, remedy = 0, remedy+"; the version that it replaced is not current again, so rotate"
 		}
 	}

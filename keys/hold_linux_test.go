@@ -32,6 +32,7 @@ func newClinic(t *testing.T, home Home) *clinic {
 	}
 	putSecret(t, c.operator, "capped", "one", withRelease("max: 1"))
 	must(c.operator.CreateSealingKey(ctx, "k", nil, withRelease("max_per_file: 1")))
+	must(c.operator.CreateSealingKey(ctx, "retired", nil, nil))
 	must(c.operator.CreateIdentity(ctx, "id", IdentityTerms{Audience: "storage"}, anyJob()))
 	check(t, c.operator.CreateTenant(ctx, "gone"))
 	putSecret(t, in(c.operator, "gone"), "salt", "one", anyJob())
@@ -50,6 +51,7 @@ func (c *clinic) takeAway(t *testing.T) {
 	ctx, analyst := t.Context(), connect(t, c.url, c.analyst)
 	wantValue(t, analyst, "capped", "one")
 	must(analyst.Release(ctx, bringing(c.file).request(analyst)))
+	must(c.operator.Rotate(ctx, "retired", nil))
 	must(c.operator.Rotate(ctx, "rotated", []byte("two")))
 	check(t, errors.Join(c.operator.Remove(ctx, "removed"), c.operator.RemoveTenant(ctx, "gone"),
 		c.operator.SetPolicy(ctx, "tightened", withRelease("max: 5")), in(c.operator, OperatorTenant).RevokeToken(ctx, idOf(c.leaked))))
@@ -160,7 +162,8 @@ func TestAnOlderStoreIsHeld(t *testing.T) {
 			}
 			local := must(c.home.Client(ctx))
 			wantError(t, only(local.Unseal(ctx, must(seal.ParseHeader(c.file)))), Refused, "keys confirm")
-			check(t, local.Close())
+			wantError(t, only(local.PublicKey(ctx, "retired")), Refused, "keys confirm")
+			check(t, errors.Join(only(local.PublicKey(ctx, "k")), local.Close()))
 			c.restart(t)
 			c.wantHeld(t)
 			c.stop()
@@ -367,6 +370,16 @@ func TestARemovalLeavesNoCopy(t *testing.T) {
 	})
 	c.restart(t)
 	wantValue(t, connect(t, c.url, c.analyst), "salt", "three")
+}
+
+func TestVersion1OfAMark(t *testing.T) {
+	t.Parallel()
+	home := Home{Dir: copyOf(t, "testdata/v1/folder")}
+	home.MasterKeys = []string{"file:" + home.path(masterFile)}
+	check(t, os.CopyFS(home.path(markFolder), os.DirFS("testdata/v1/mark")))
+	if l := must(home.Confirm(t.Context(), Confirmation{})); len(l.Changes) != 1 || l.Changes[0].Subject != "default/salt" || len(l.Secrets) > 0 {
+		t.Errorf("got %+v", l)
+	}
 }
 
 // The folder in testdata has no mark, and its tokens do not say who made them.

@@ -334,7 +334,15 @@ func (h Home) Rekey(ctx context.Context, masterKeys []string) (err error) {
 func (h Home) Client(ctx context.Context) (*Client, error) {
 	o, err := h.open(ctx)
 	if err == nil {
-		return &Client{key: o.Key(), link: direct{o.core}}, nil
+		c := &Client{key: o.Key(), link: direct{o.core}}
+		if err := o.view(ctx, func(r reader) error {
+			held, _, err := get[hold](r, holdKey)
+			c.Held = held.Cause
+			return err
+		}); err != nil {
+			return nil, errors.Join(err, c.Close())
+		}
+		return c, nil
 	} else if !errors.Is(err, errServed) {
 		return nil, err
 	}

@@ -150,6 +150,8 @@ func (b *Broker) jwks(ctx context.Context, request jwksRequest) (jwk.Set, error)
 			return err
 		} else if s.Kind != Identity {
 			return fail(Invalid, "secret %q is not an identity", s.Name)
+		} else if err := b.refuseRetired(r, s.Name, s.Versions[0].Number); err != nil {
+			return err
 		}
 		for _, v := range s.Versions {
 			value, err := need[manifest.Opening](r, b.valueKey(s.Name, v.Number))

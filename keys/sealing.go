@@ -58,6 +58,8 @@ func (b *Broker) publicKey(ctx context.Context, request secretRequest) (text str
 			return err
 		} else if s.Version == 0 {
 			return s.noCurrent()
+		} else if err := b.refuseRetired(r, s.Name, s.Version); err != nil {
+			return err
 		}
 		key, err := b.sealingKey(r, s, s.Version)
 		if err == nil {

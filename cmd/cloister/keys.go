@@ -265,6 +265,9 @@ func (f *adminFlags) open(ctx context.Context) (*keys.Client, error) {
 		return nil, err
 	}
 	client, err := f.server.pinned(home.Client(ctx))
+	if err == nil && client.Held != "" {
+		say("warning: the broker's store " + holdCauses[client.Held] + `, and may show what was removed: it releases nothing until "cloister keys confirm"`)
+	}
 	return client, hintInit(err)
 }
 

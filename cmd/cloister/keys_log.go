@@ -104,7 +104,7 @@ func keysLogVerifyCommand() *cobra.Command {
 		Short: "Check that no entry was edited, deleted or cut off",
 		Long: `Check the broker's log or, with no network, an export of it in FILE.
 
-Only a checkpoint that you saved earlier can show that the broker itself, or its store,
+Only a checkpoint that you saved earlier can show that the broker itself, or its whole disk,
 went back in time. The exit status is 0 if the log verifies, 1 if not, and 2 if it could
 not be read.`,
 		Example: "  cloister keys log verify --checkpoint march.checkpoint\n  cloister keys log verify log.jsonl --broker-key KEY --checkpoint march.checkpoint",
@@ -143,6 +143,9 @@ func (f *logVerifyFlags) run(cmd *cobra.Command, args []string) error {
 	}
 	if len(args) == 0 {
 		return f.use(cmd.Context(), func(client *keys.Client) error {
+			if client.Held == keys.RolledBack {
+				return &exitError{statusNo, fmt.Errorf("%w: its store went back in time", keys.ErrBrokenLog)}
+			}
 			return readLog(cmd.Context(), client, func(export io.Reader) error { return verify(export, client.Key()) })
 		})
 	}

@@ -3,10 +3,8 @@
 package guest
 
 import (
-	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"os"
 	"path"
 
@@ -27,7 +25,7 @@ func (s *session) receiveInputs(dir string, uid, gid int) error {
 		return err
 	}
 	defer func() { _ = root.Close() }()
-	u := unpacker{root: root, uid: uid, gid: gid, parents: map[string]bool{".": true}}
+	u := &unpacker{root: root, uid: uid, gid: gid, parents: map[string]bool{".": true}}
 	for i, input := range s.manifest.Inputs {
 		name, err := s.open(input.Name, "an input's name")
 		if err != nil {
@@ -37,14 +35,10 @@ func (s *session) receiveInputs(dir string, uid, gid int) error {
 			return fmt.Errorf("input %q: %w", name, err)
 		}
 	}
-	return nil
+	return u.finish()
 }
 
-func (s *session) receiveInput(u unpacker, name string, input manifest.Input, key []byte) error {
-	want, err := s.open(input.Content, "its digest")
-	if err != nil {
-		return err
-	}
+func (s *session) receiveInput(u *unpacker, name string, input manifest.Input, key []byte) error {
 	if !wire.IsLocal(name) {
 		return refuse("its name is not a plain relative path")
 	}
@@ -52,63 +46,53 @@ func (s *session) receiveInput(u unpacker, name string, input manifest.Input, ke
 		return err
 	}
 	if input.IsSealed() {
-		return s.receiveSealed(u, name, input, key, want)
+		return s.receiveSealed(u, name, input, key)
 	}
-	var tree manifest.Tree
-	err = s.conn.ReceiveTree(s.manifest.Limits.Disk, wire.Digesting(&tree, func(e wire.Entry, content io.Reader) error {
+	var links wire.Links
+	err := s.receiveTree(input, s.manifest.Limits.Disk, func(e wire.Entry, content io.Reader) error {
 		if e.Path == "." && (e.Kind == manifest.Executable) != input.Executable {
 			return refuse(wrongMode)
 		}
-		return u.create(path.Join(name, e.Path), e, content)
+		links.Add(e)
+		return u.create(name, e, content)
+	})
+	if err != nil {
+		return err
+	}
+	return refuseLeaving(&links)
+}
+
+// receiveTree holds what the owner sends to input's commitments. visit sees the modes
+// and times that are to be set.
+func (s *session) receiveTree(input manifest.Input, most int64, visit wire.Visitor) error {
+	want, err := s.open(input.Content, "its digest")
+	if err != nil {
+		return err
+	}
+	var tree manifest.Tree
+	var attributes wire.Attributes
+	carried := input.Attributes != manifest.Commitment{} && !s.released.fixedAttributes
+	err = s.conn.ReceiveTree(most, wire.Digesting(&tree, func(e wire.Entry, content io.Reader) error {
+		if attributes.Add(e); !carried {
+			e = e.Fixed()
+		}
+		return visit(e, content)
 	}))
-	if err == nil && tree.Sum() != want {
+	switch committed, _ := s.job.Disclosure.Open(input.Attributes); {
+	case err != nil:
+		return err
+	case tree.Sum() != want:
 		return refuse(wrongContent)
+	case carried && attributes.Sum() != committed:
+		return refuse("its permission bits and times are not those that the manifest commits to")
 	}
-	return err
+	return nil
 }
 
-// An unpacker only ever creates, so one input cannot replace or extend another.
-type unpacker struct {
-	root     *os.Root
-	uid, gid int
-	parents  map[string]bool // folders made for the sake of an input's name
-}
-
-func (u unpacker) makeParent(dir string) error {
-	if u.parents[dir] {
-		return nil
+// refuseLeaving keeps a link from pointing approved code at a secret or at another input.
+func refuseLeaving(links *wire.Links) error {
+	if leaving := links.Leaving(); len(leaving) > 0 {
+		return refuse(fmt.Sprintf("the link %.200q leads outside the folder: put a copy in its place", leaving[0].Path))
 	}
-	if err := u.makeParent(path.Dir(dir)); err != nil {
-		return err
-	}
-	u.parents[dir] = true
-	return u.create(dir, wire.Entry{Kind: manifest.Folder}, nil)
-}
-
-func (u unpacker) create(name string, e wire.Entry, content io.Reader) (err error) {
-	switch e.Kind {
-	case manifest.Folder:
-		err = u.root.Mkdir(name, 0o755)
-	case manifest.Link:
-		err = u.root.Symlink(e.Target, name)
-	case manifest.File:
-		err = writeNew(u.root, name, 0o644, content)
-	case manifest.Executable:
-		err = writeNew(u.root, name, 0o755, content)
-	default:
-		return nil
-	}
-	if err != nil {
-		return err
-	}
-	return u.root.Lchown(name, u.uid, u.gid)
-}
-
-func writeNew(root *os.Root, name string, mode fs.FileMode, content io.Reader) error {
-	f, err := root.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
-	if err != nil {
-		return err
-	}
-	_, err = io.Copy(f, content)
-	return errors.Join(err, f.Close())
+	return nil
 }

@@ -3,10 +3,9 @@
 package guest
 
 import (
-	"crypto/rand"
+	"cmp"
 	"errors"
 	"io"
-	"io/fs"
 	"net"
 	"os"
 	"path"
@@ -39,54 +38,24 @@ func (b *sandbox) put(conn *wire.Conn, to, name string) error {
 			return err
 		}
 		var tree manifest.Tree
+		var attributes wire.Attributes
+		m := merger{to: to}
 		err = conn.ReceiveTree(b.first.manifest.Limits.Disk, wire.Digesting(&tree, func(e wire.Entry, content io.Reader) error {
-			return place(path.Join(to, e.Path), e, content)
+			if b.first.released.fixedAttributes {
+				e = e.Fixed()
+			}
+			attributes.Add(e)
+			return m.add(e, content)
 		}))
-		if done.Tree, done.Incomplete = tree.Sum(), err != nil; err != nil {
+		if err == nil {
+			err = m.placeLinks()
+		}
+		err = cmp.Or(err, m.closeFolders())
+		if done.Tree, done.Attributes, done.Incomplete = tree.Sum(), attributes.Sum(), err != nil; err != nil {
 			return err
 		}
 		return conn.Send(&wire.Started{})
 	})
-}
-
-// place replaces a file only once all of the new one is there.
-func place(name string, e wire.Entry, content io.Reader) (err error) {
-	draft := path.Join(path.Dir(name), ".cloister-"+rand.Text())
-	switch e.Kind {
-	case manifest.Folder:
-		return os.MkdirAll(name, 0o755)
-	case manifest.Link:
-		err = os.Symlink(e.Target, draft)
-	case manifest.File:
-		err = writeDraft(draft, 0o644, content)
-	case manifest.Executable:
-		err = writeDraft(draft, 0o755, content)
-	default:
-		return nil
-	}
-	if err == nil {
-		err = os.Rename(draft, name)
-	}
-	if err == nil {
-		return nil
-	}
-	_ = os.Remove(draft)
-	if cause := errors.Unwrap(err); cause != nil {
-		err = cause // without the draft's name
-	}
-	return &fs.PathError{Op: "write", Path: name, Err: err}
-}
-
-func writeDraft(name string, mode fs.FileMode, content io.Reader) error {
-	f, err := os.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
-	if err != nil {
-		return err
-	}
-	if _, err := io.Copy(f, content); err != nil {
-		_ = f.Close()
-		return err
-	}
-	return f.Close()
 }
 
 func (b *sandbox) get(conn *wire.Conn, from string) error {

@@ -40,6 +40,8 @@ type step struct {
 	Stdout    string       `json:"stdout,omitempty"`
 	Stderr    string       `json:"stderr,omitempty"`
 	Tree      string       `json:"tree,omitempty"`
+	// Attributes is the digest of the modes and times of what was copied in.
+	Attributes string `json:"attributes,omitempty"`
 	// Incomplete marks a copy that broke off. Tree is then of the entries that were whole.
 	Incomplete bool `json:"incomplete,omitempty"`
 	// SHA256 is that of a checkpoint's ciphertext.

@@ -50,7 +50,7 @@ func TestSealedInputs(t *testing.T) {
 	other, _ := encrypted(t, long)
 	// With this after it, an archive ends a chunk before its file does.
 	padded := func(archive []byte) []byte { return append(archive, long...) }
-	good := archived(t, tar.Header{Name: "private/", Typeflag: tar.TypeDir}, tar.Header{Name: "private/scan", Size: 9})
+	good := archived(t, tar.Header{Name: "private/", Typeflag: tar.TypeDir, Mode: 0o700}, tar.Header{Name: "private/scan", Size: 9, Mode: 0o600})
 	escaping := archived(t, tar.Header{Name: "../private"})
 	cut := func(file []byte) []byte { return file[:len(file)-chunk] }
 	for name, c := range map[string]struct {
@@ -71,6 +71,7 @@ func TestSealedInputs(t *testing.T) {
 		"not the one committed to":   {plain: long, sent: cut, want: "content is not"},
 		"an escaping path":           {plain: escaping, folder: true, want: "cannot be unpacked"},
 		"a fault probed by a cut":    {plain: padded(escaping), folder: true, committed: cut, want: "not whole"},
+		"a link that leaves":         {plain: archived(t, tar.Header{Name: "private", Typeflag: tar.TypeSymlink, Linkname: "/run/secrets/private"}), folder: true, want: "link that leads outside"},
 		"a device":                   {plain: archived(t, tar.Header{Name: "private", Typeflag: tar.TypeChar}), folder: true, want: "cannot be unpacked"},
 		"more than the disk":         {plain: archived(t, tar.Header{Name: "private", Size: 1<<20 + 1}), folder: true, want: "cannot be unpacked"},
 		"a file that follows a link": {plain: archived(t, tar.Header{Name: "private", Typeflag: tar.TypeSymlink, Linkname: ".."}, tar.Header{Name: "private/code.py"}), folder: true, want: "cannot be unpacked"},

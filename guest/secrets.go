@@ -20,6 +20,8 @@ type released struct {
 	heritage  heritage
 	// pinned is set if a broker gave a secret for this command alone.
 	pinned bool
+	// fixedAttributes is set if the owner may not choose the modes and times of files.
+	fixedAttributes bool
 	// varied is set if a broker lets the owner vary what the workload gets.
 	varied bool
 }
@@ -52,6 +54,7 @@ func (s *session) receiveSecrets() error {
 		got.heritage.keep(s.manifest, challenge.Broker, opened.Secrets, grants)
 		got.pinned = got.pinned || opened.PinnedCommand
 		got.varied = got.varied || opened.VariedInput
+		got.fixedAttributes = got.fixedAttributes || opened.FixedAttributes
 		got.records = append(got.records, record)
 	}
 	s.released = got

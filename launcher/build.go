@@ -64,7 +64,7 @@ func (c *Client) BuildImage(ctx context.Context, b Build) (*Built, error) {
 	if err != nil {
 		return built, err
 	}
-	x := image.Extension{Name: b.Name, Copies: b.Copies}
+	x := image.Extension{Name: b.Name, Copies: b.Copies, SecretFiles: c.secretFiles()}
 	if err := x.Check(); err != nil {
 		return built, err
 	}

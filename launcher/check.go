@@ -2,13 +2,12 @@ package launcher
 
 import (
 	"context"
-	"os"
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
 )
 
-// Check finds those faults of a job that need no VM, no image and no reading of its inputs,
+// Check finds those faults of a job that need no VM, no image and no digest of its inputs,
 // for a server that will start it later. It returns the platform that the job would get,
 // and a draft of its manifest: that has the limits and the network, but no image or inputs.
 func (c *Client) Check(ctx context.Context, job Job) (attest.Platform, *manifest.Manifest, error) {
@@ -25,12 +24,7 @@ func (c *Client) Check(ctx context.Context, job Job) (attest.Platform, *manifest
 	if err := p.checkHardware(); err != nil {
 		return "", nil, err
 	}
-	for _, in := range job.Inputs {
-		if _, err := os.Stat(in.Path); err != nil {
-			return "", nil, inputError(in, err)
-		}
-	}
-	if _, err := inputNames(job.Inputs); err != nil {
+	if err := p.findInputs(); err != nil {
 		return "", nil, err
 	}
 	p.manifest.Image = manifest.Image{}

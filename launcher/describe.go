@@ -41,6 +41,7 @@ type plan struct {
 	encoded    []byte
 	digest     manifest.Bytes32
 	owner      ed25519.PrivateKey
+	inputs     []*source
 	inputBytes int64
 	// command is how the one command of a pooled run ended.
 	command *Result

@@ -16,7 +16,10 @@ import (
 	"github.com/cloister/cloister/keys/seal"
 )
 
-// An Input is a file or folder to copy into /sandbox.
+// An Input is a file or folder to copy into /sandbox. A folder goes in without
+// [Client.SecretFiles], .env files, the credentials in git's configuration, and what its
+// .cloisterignore lists. To include such a file, give it as a further Input, with the
+// Name that it has in the folder.
 type Input struct {
 	Path string
 	// Name is its path below /sandbox. Empty means the last element of Path, less
@@ -59,99 +62,49 @@ func (in Input) sealedHeader() (*seal.Header, error) {
 	return h, nil
 }
 
-// Beside the inputs, the guest's disk holds a few folders and /etc/hosts.
-const (
-	pageSize     = 4096
-	spareEntries = 64
-)
-
 // describeInputs reads every input once, for its digest. It is read again when
 // it is sent, so that none is ever held in memory or copied on this machine.
 func (p *plan) describeInputs(ctx context.Context) error {
-	names, err := inputNames(p.job.Inputs)
-	if err != nil {
+	if err := p.findInputs(); err != nil {
 		return err
 	}
-	headers := make([]*seal.Header, len(p.job.Inputs))
-	for i, in := range p.job.Inputs {
-		if headers[i], err = in.sealedHeader(); err != nil {
-			return err
-		}
-	}
-	if err := p.sizeInputs(headers); err != nil {
-		return err
-	}
-	meter := meter{ctx: ctx, what: "reading the inputs", total: p.inputBytes, report: p.Progress}
-	for i, in := range p.job.Inputs {
-		var tree manifest.Tree
-		var executable bool
-		err := wire.Walk(in.Path, meter.visitor(wire.Digesting(&tree, func(e wire.Entry, _ io.Reader) error {
-			executable = executable || e.Path == "." && e.Kind == manifest.Executable
-			return nil
-		})))
+	meter := &meter{ctx: ctx, what: "reading the inputs", total: p.inputBytes, report: p.Progress}
+	for _, in := range p.inputs {
+		input, err := p.describeInput(in, meter)
 		if err != nil {
-			return inputError(in, err)
-		}
-		input := manifest.Input{
-			Name: p.disclosure.Commit(names[i]), Content: p.disclosure.Commit(tree.Sum()), Executable: executable, ReadOnly: in.ReadOnly,
-		}
-		if h := headers[i]; h != nil {
-			input.Sealed = manifest.Sealing{Broker: h.Key.Broker, Key: h.Key.Name, Folder: h.Folder, Header: h.Text}
-			input.Executable = executable && !h.Folder
+			return inputError(in.Input, err)
 		}
 		p.manifest.Inputs = append(p.manifest.Inputs, input)
 	}
 	return nil
 }
 
-func inputNames(inputs []Input) ([]string, error) {
-	names := make([]string, len(inputs))
-	taken := make(map[string]string) // a name, or a folder above one with a final slash, to the input's path
-	for i, in := range inputs {
-		name, err := in.SandboxName()
-		if err != nil {
-			return nil, err
-		}
-		other, clash := taken[name+"/"]
-		for dir := name; dir != "." && !clash; dir = path.Dir(dir) {
-			other, clash = taken[dir]
-		}
-		if clash {
-			return nil, fmt.Errorf("inputs %q and %q overlap at /sandbox/%s: rename one with PATH:NAME", other, in.Path, name)
-		}
-		for dir := path.Dir(name); dir != "."; dir = path.Dir(dir) {
-			taken[dir+"/"] = in.Path
-		}
-		taken[name], names[i] = in.Path, name
+func (p *plan) describeInput(in *source, meter *meter) (manifest.Input, error) {
+	var tree manifest.Tree
+	var attributes wire.Attributes
+	_, err := in.files.Walk(meter.visitor(wire.Digesting(&tree, func(e wire.Entry, _ io.Reader) error {
+		attributes.Add(e)
+		in.committed = append(in.committed, e)
+		return nil
+	})))
+	if err != nil {
+		return manifest.Input{}, err
 	}
-	return names, nil
-}
-
-// sizeInputs refuses inputs that cannot fit before any of them is read.
-func (p *plan) sizeInputs(headers []*seal.Header) error {
-	used, entries := int64(pageSize), int64(spareEntries)
-	for i, in := range p.job.Inputs {
-		err := wire.Walk(in.Path, func(e wire.Entry, _ io.Reader) error {
-			if e.Kind == wire.Skipped {
-				p.Warn(fmt.Sprintf("input %q is left out: %s", filepath.Join(in.Path, e.Path), e.Target))
-			}
-			p.inputBytes += e.Size
-			if headers[i] != nil {
-				e.Size = headers[i].PlainSize(e.Size)
-			}
-			used += (e.Size + int64(len(e.Target)) + pageSize - 1) / pageSize * pageSize
-			entries++
-			return nil
-		})
-		if err != nil {
-			return inputError(in, err)
-		}
+	input := manifest.Input{
+		Name: p.disclosure.Commit(in.Name), Content: p.disclosure.Commit(tree.Sum()),
+		Executable: in.committed[0].Kind == manifest.Executable, ReadOnly: in.ReadOnly,
 	}
-	if disk := p.manifest.Limits.Disk; used > disk || entries > wire.MaxEntries(disk) {
-		need := max(used, entries*pageSize)/mib + 1
-		return fmt.Errorf("the inputs need %dM and the guest's disk has %dM: raise --disk, leaving room for the results", need, disk/mib)
+	if h := in.header; h != nil {
+		input.Sealed = manifest.Sealing{Broker: h.Key.Broker, Key: h.Key.Name, Folder: h.Folder, Header: h.Text}
+		input.Executable = input.Executable && !h.Folder
 	}
-	return nil
+	if !p.job.Policy.Restricts() {
+		input.Attributes = p.disclosure.Commit(attributes.Sum())
+	}
+	if in.keptBack != nil {
+		input.KeptBack = p.disclosure.Commit(strings.Join(in.keptBack, "\x00"))
+	}
+	return input, nil
 }
 
 func inputError(in Input, err error) error {
@@ -164,13 +117,25 @@ func inputError(in Input, err error) error {
 // sendInputs streams the inputs, in the manifest's order.
 func (vg *verifiedGuest) sendInputs(ctx context.Context) error {
 	meter := meter{ctx: ctx, what: "sending the inputs", total: vg.inputBytes, report: vg.Progress}
-	for _, in := range vg.job.Inputs {
-		err := vg.conn.SendTree(func(send wire.Visitor) error { return wire.Walk(in.Path, meter.visitor(send)) })
-		if err != nil {
-			return inputError(in, err)
+	for _, in := range vg.inputs {
+		if err := vg.conn.SendTree(func(send wire.Visitor) error { return in.walkAsCommitted(meter.visitor(send)) }); err != nil {
+			return inputError(in.Input, err)
 		}
 	}
 	return vg.sendCheckpoint(ctx)
+}
+
+// walkAsCommitted gives entries the modes and times that they had when they were first
+// read. Or a file that came and went since would change its folder's, and end the run.
+func (in *source) walkAsCommitted(visit wire.Visitor) error {
+	rest := in.committed
+	_, err := in.files.Walk(func(e wire.Entry, content io.Reader) error {
+		if len(rest) > 0 && rest[0].Path == e.Path && rest[0].Kind == e.Kind {
+			e.Mode, e.ModTime, rest = rest[0].Mode, rest[0].ModTime, rest[1:]
+		}
+		return visit(e, content)
+	})
+	return err
 }
 
 // A meter reports the progress of reading files, and stops it when ctx ends.

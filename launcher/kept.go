@@ -74,6 +74,8 @@ type ticket struct {
 	Guest   wire.Keys        `json:"guest"`
 	Policy  *policies.Policy `json:"policy"`
 	Choices choices          `json:"choices,omitzero"`
+	// SecretFiles are the Client's, as absolute paths, so that no later copy sends one.
+	SecretFiles []string `json:"secret_files,omitempty"`
 	// Result is as it stood when the workload started.
 	Result *Result `json:"result"`
 }
@@ -165,7 +167,7 @@ func (vg *verifiedGuest) keep(ctx context.Context, r *Result, tell func(*wire.Ex
 	now := time.Now().UTC().Truncate(time.Second)
 	t := ticket{
 		Version: ticketVersion, Manifest: vg.encoded, Disclosure: vg.disclosure, OwnerSeed: manifest.Bytes32(vg.owner.Seed()),
-		Guest: vg.keys, Policy: vg.policy, Choices: vg.choices, Result: r,
+		Guest: vg.keys, Policy: vg.policy, Choices: vg.choices, SecretFiles: absolute(vg.SecretFiles), Result: r,
 		Kept: Kept{
 			ID: hex.EncodeToString(raw), Sandbox: vg.mode == wire.Sandbox, Platform: vg.job.Platform, Simulated: vg.job.Platform.Simulated(),
 			Command: vg.job.Command, Labels: vg.job.Labels, Created: now, Protected: vg.job.protected(), Runner: vg.RunnerName,
@@ -249,6 +251,8 @@ func (t *ticket) plan(c *Client, job Job) (*plan, error) {
 	}
 	job.Platform, job.Policy, job.Recipients, job.Protected = t.Platform, t.Policy, m.Recipients, t.Protected
 	job.Limits.Timeout = time.Duration(m.Limits.TimeoutMS) * time.Millisecond
+	c = new(*c)
+	c.SecretFiles = slices.Concat(c.SecretFiles, t.SecretFiles)
 	p := &plan{
 		Client: c, job: job, mode: wire.Resume, policy: t.Policy, pinned: &t.Guest, choices: t.Choices,
 		manifest: m, encoded: t.Manifest, digest: manifest.Digest(t.Manifest), disclosure: t.Disclosure,

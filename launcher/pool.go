@@ -12,7 +12,6 @@ import (
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/guest/wire"
-	"github.com/cloister/cloister/keys/seal"
 	"github.com/cloister/cloister/launcher/host"
 	"github.com/cloister/cloister/policies"
 )
@@ -118,12 +117,10 @@ func (p *plan) openPooled(ctx context.Context, shape func(Job) (Job, error), r *
 	if err != nil {
 		return nil, err
 	}
-	names, err := inputNames(p.job.Inputs)
-	if err == nil {
-		err = p.sizeInputs(make([]*seal.Header, len(names)))
-	}
-	if err != nil {
+	if err := p.findInputs(); err != nil {
 		return nil, err
+	} else if p.job.Receipt && slices.ContainsFunc(p.inputs, func(in *source) bool { return in.keptBack != nil }) {
+		return nil, unpooled("only a manifest tells an auditor of the secret that is left out of a folder")
 	}
 	common.Pool.Idle = cmp.Or(common.Pool.Idle, DefaultPoolIdle)
 	vg, err := p.open(ctx, common, wire.Sandbox, r)
@@ -137,10 +134,10 @@ func (p *plan) openPooled(ctx context.Context, shape func(Job) (Job, error), r *
 	if err != nil {
 		return nil, err
 	}
-	for i, in := range p.job.Inputs {
-		if err := s.put(ctx, in.Path, path.Join("/sandbox", names[i]), "", 0); err != nil {
+	for _, in := range p.inputs {
+		if err := s.put(ctx, in.files, path.Join("/sandbox", in.Name), "", 0); err != nil {
 			s.Close()
-			return nil, vg.close(ctx, inputError(in, err))
+			return nil, vg.close(ctx, inputError(in.Input, err))
 		}
 	}
 	return s, nil

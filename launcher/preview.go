@@ -58,7 +58,7 @@ func (c *Client) Preview(ctx context.Context, job Job, o PreviewOptions) (*polic
 	job.Platform = ""
 	described, err := c.Describe(ctx, job)
 	if errors.Is(err, bundle.ErrSlimNotBuilt) {
-		c.Kernel = bundle.Stock
+		c.Kernel, c.Warn = bundle.Stock, nil // all has been said once
 		described, err = c.Describe(ctx, job)
 	}
 	if err != nil {

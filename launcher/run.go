@@ -42,6 +42,9 @@ type Client struct {
 	// Unclaimed is where output is saved, in a new folder, when its job has no OutDir.
 	// If it is empty or cannot be written, that is "unclaimed" in Dirs.State.
 	Unclaimed string
+	// SecretFiles name the files that secrets, tokens and variables were read from. None is
+	// sent inside a folder, under any name, as an input, a copy or a part of an image.
+	SecretFiles []string
 	// Progress, if set, hears what is taking time. A total of 0 is unknown.
 	Progress func(what string, done, total int64)
 	// Warn, if set, hears of what was left out or worked around. Its messages

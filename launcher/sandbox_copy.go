@@ -15,20 +15,22 @@ import (
 	"time"
 
 	"github.com/cloister/cloister/guest/wire"
+	"github.com/cloister/cloister/keys/seal"
+	"github.com/cloister/cloister/launcher/internal/pick"
 )
 
-// CopyIn copies a file or folder into the sandbox, as cp -r would: into the folder
+// CopyIn copies a file or folder into the sandbox, as cp -a would: into the folder
 // to, if there is one or it ends in a slash. "dir/." stands for what dir holds.
-// The path to is relative to the sandbox's working directory.
+// The path to is relative to the sandbox's working directory. A folder is treated as
+// that of an [Input] is.
 func (s *Sandbox) CopyIn(ctx context.Context, from, to string) error {
+	if h, _ := seal.Inspect(from); h != nil {
+		return fmt.Errorf("%q is sealed, and a copy would stay ciphertext: give it with --in when the sandbox is made", from)
+	}
 	var total int64
-	err := wire.Walk(from, func(e wire.Entry, _ io.Reader) error {
-		if total += e.Size; e.Kind == wire.Skipped {
-			s.vg.Warn(fmt.Sprintf("%q is left out: %s", filepath.Join(from, e.Path), e.Target))
-		}
-		return nil
-	})
-	if err != nil {
+	files := pick.Source{Path: from, Secrets: s.vg.secretFiles()}
+	naming := func(string) string { return "a copy of that file alone" }
+	if _, err := s.vg.vet(files, naming, func(e wire.Entry) { total += e.Size }); err != nil {
 		return err
 	}
 	if disk := s.vg.manifest.Limits.Disk; total > disk {
@@ -41,14 +43,22 @@ func (s *Sandbox) CopyIn(ctx context.Context, from, to string) error {
 	if strings.HasSuffix(to, "/") {
 		to, name = path.Join(to, name), ""
 	}
-	return s.put(ctx, from, to, name, total)
+	return s.put(ctx, files, to, name, total)
 }
 
-func (s *Sandbox) put(ctx context.Context, from, to, name string, total int64) error {
+func (s *Sandbox) put(ctx context.Context, from pick.Source, to, name string, total int64) error {
 	return s.ask(ctx, Job{}, wire.Request{Put: []byte(path.Clean(to)), Name: []byte(name)}, func(call *verifiedGuest) error {
-		meter := meter{ctx: ctx, what: "sending " + from, total: total, report: call.Progress}
+		meter := meter{ctx: ctx, what: "sending " + from.Path, total: total, report: call.Progress}
 		return call.deliver(func() error {
-			return call.conn.SendTree(func(send wire.Visitor) error { return wire.Walk(from, meter.visitor(send)) })
+			return call.conn.SendTree(func(send wire.Visitor) error {
+				_, err := from.Walk(meter.visitor(func(e wire.Entry, content io.Reader) error {
+					if call.policy.Restricts() {
+						e = e.Fixed()
+					}
+					return send(e, content)
+				}))
+				return err
+			})
 		})
 	})
 }

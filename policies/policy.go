@@ -147,3 +147,9 @@ func (p *Policy) Verifier(localSimRoots []*x509.Certificate) *attest.Verifier {
 func (p *Policy) Platforms() []attest.Platform {
 	return slices.DeleteFunc(slices.Clone(platforms), func(platform attest.Platform) bool { return p.machines[platform] == nil })
 }
+
+// Restricts reports whether p has conditions on the manifest. A nil p has none.
+func (p *Policy) Restricts() bool { return p != nil && p.terms != nil }
+
+// PinsInput reports whether p lists the digests that the input of that name may have.
+func (p *Policy) PinsInput(name string) bool { return p.Restricts() && p.terms.PinsInput(name) }

@@ -7,7 +7,7 @@ import (
 	"unicode"
 )
 
-// An Input is a file or folder in /sandbox. Its two commitments open
+// An Input is a file or folder in /sandbox. Its commitments open
 // separately, so a name can be shown without a digest that could be guessed from.
 type Input struct {
 	// Name commits to a clean relative path.
@@ -22,6 +22,12 @@ type Input struct {
 	// Sealed is set for an age file that the agent opens. Content is then that
 	// of the ciphertext.
 	Sealed Sealing `json:"sealed,omitzero"`
+	// Attributes commits to the digest of the permission bits and modification times.
+	// If it is unset, or a broker's record says so, the agent gives the input fixed ones.
+	Attributes Commitment `json:"attributes,omitzero"`
+	// KeptBack commits to the paths in a folder that the job names as secrets and does
+	// not send, with a NUL between them. It is only the owner's claim.
+	KeptBack Commitment `json:"kept_back,omitzero"`
 }
 
 // IsSealed reports whether the agent opens the input with a broker's help.

@@ -10,7 +10,7 @@ import (
 // A Kind says what an entry of a Tree is.
 type Kind byte
 
-// The kinds of entry. Owners, times and other mode bits are not carried.
+// The kinds of entry. Times and the other permission bits are no part of a Tree.
 const (
 	File       Kind = 'f'
 	Executable Kind = 'x'

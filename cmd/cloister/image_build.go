@@ -34,6 +34,7 @@ func imageBuildCommand() *cobra.Command {
 		Short: "Add Python packages and files to an image, and print its root hash",
 		Long: `Add Python packages and files to an image, with no Docker, and print the root hash of the result.
 "--image" takes that hash, and a policy pins it. The same packages and files give the same hash.
+The host can read an image, so a copied folder goes in without .env files, git's credentials and what .dockerignore lists.
 
 pip runs in a plain VM that holds no data. It reads an index through the package gate, or else local wheels.`,
 		Example: `  cloister image build --requirements requirements.txt --copy src --tag redactor
@@ -65,7 +66,7 @@ func (f *buildFlags) run(cmd *cobra.Command, _ []string) (err error) {
 		return err
 	}
 	client := newClient()
-	client.Accel = f.accel
+	client.Accel, client.SecretFiles = f.accel, secretFiles(cmd.Flags(), nil)
 	if client.Gateway, err = f.gateway.gateway(); err != nil {
 		return err
 	}

@@ -80,7 +80,7 @@ func (f *jobFlags) job(command []string) (launcher.Job, error) {
 // client returns one that boots the kernel asked for.
 func (f *jobFlags) client() *launcher.Client {
 	client := newClient()
-	client.Kernel = f.kernel
+	client.Kernel, client.SecretFiles = f.kernel, secretFiles(f.cmd.Flags(), f.file)
 	return client
 }
 

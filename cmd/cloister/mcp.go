@@ -151,6 +151,8 @@ func (f *mcpServerFlags) fill() (err error) {
 		return err
 	}
 	s.Log, err = f.openLog()
+	// These may be new, and will hold what other sessions did.
+	s.Client.SecretFiles = append(s.Client.SecretFiles, f.log, s.Job.OutDir)
 	return err
 }
 

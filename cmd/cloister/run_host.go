@@ -96,6 +96,7 @@ func (f *hostFlags) connect(client *launcher.Client, address, tokenFile string) 
 	}
 	runner.Wait, runner.Progress, runner.Warn = f.wait, client.Progress, client.Warn
 	client.Runner, client.RunnerName = runner, name
+	client.SecretFiles = append(client.SecretFiles, onlyFiles(address, tokenFile)...)
 	return nil
 }
 

@@ -15,7 +15,7 @@ import (
 // each request of its own, and names the service in its first byte.
 
 // Version is that of every exchange in this package.
-const Version = 1
+const Version = 2
 
 // Ready opens the link. The host learns nothing from it but that the guest is up.
 type Ready struct {

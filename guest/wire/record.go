@@ -35,6 +35,9 @@ type Record struct {
 	// VariedInput says that a policy of Secrets restricts the job and yet lets its owner
 	// vary something. Each outcome would answer a question about the secrets.
 	VariedInput bool `json:"varied_input,omitempty"`
+	// FixedAttributes says that a policy of Secrets restricts the job. Its owner could
+	// steer approved code by the modes and times of inputs, so the agent sets fixed ones.
+	FixedAttributes bool `json:"fixed_attributes,omitempty"`
 	// LogIndex and LogLeaf are the place and the hash of its entry in the tenant's log.
 	LogIndex uint64           `json:"log_index"`
 	LogLeaf  manifest.Bytes32 `json:"log_leaf"`

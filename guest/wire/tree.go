@@ -1,6 +1,7 @@
 package wire
 
 import (
+	"bytes"
 	"crypto/sha256"
 	"encoding/binary"
 	"errors"
@@ -56,9 +57,7 @@ func (c *Conn) SendTree(walk func(Visitor) error) error {
 		header := binary.BigEndian.AppendUint16([]byte{byte(e.Kind)}, uint16(len(e.Path)))
 		header = binary.BigEndian.AppendUint16(header, uint16(len(e.Target)))
 		header = binary.BigEndian.AppendUint64(header, uint64(e.Size))
-		header = binary.BigEndian.AppendUint16(header, uint16(e.Mode))
-		header = binary.BigEndian.AppendUint64(header, uint64(e.ModTime.Unix()))
-		header = binary.BigEndian.AppendUint32(header, uint32(e.ModTime.Nanosecond()))
+		header = appendAttributes(header, e)
 		if _, err := c.w.Write(append(header, e.Path+e.Target...)); err != nil || content == nil {
 			return err
 		}
@@ -128,14 +127,18 @@ func (c *Conn) readEntry() (Entry, error) {
 	if _, err := io.ReadFull(c.r, text); err != nil {
 		return Entry{}, err
 	}
-	return Entry{
+	e := Entry{
 		Kind:    manifest.Kind(header[0]),
 		Path:    string(text[:pathLen]),
 		Target:  string(text[pathLen:]),
 		Size:    int64(binary.BigEndian.Uint64(header[5:])),
 		Mode:    fs.FileMode(binary.BigEndian.Uint16(header[13:])),
 		ModTime: settable(time.Unix(int64(binary.BigEndian.Uint64(header[15:])), int64(binary.BigEndian.Uint32(header[23:])))),
-	}, nil
+	}
+	if !bytes.Equal(appendAttributes(nil, e), header[13:]) {
+		return Entry{}, fmt.Errorf("entry %q has a time that cannot be carried", e.Path)
+	}
+	return e, nil
 }
 
 // treeOrder holds the folders from the root down to the latest entry.

@@ -27,6 +27,9 @@ const ownerExecutes = 0o100
 // is sent so that the receiver can say what is missing.
 const Skipped manifest.Kind = '-'
 
+// TooLong is the reason for a Skipped entry that may have content.
+const TooLong = "its path is too long or too deep"
+
 // An Entry is one file, folder or link of a tree.
 type Entry struct {
 	Kind manifest.Kind
@@ -73,6 +76,14 @@ type Visitor func(e Entry, content io.Reader) error
 
 // Walk visits the file or folder at name. It follows no link but name itself.
 func Walk(name string, visit Visitor) error {
+	return WalkSome(name, func(string, fs.FileInfo) bool { return true }, visit)
+}
+
+// A Filter says whether to visit what is at a path below a tree's root.
+type Filter func(at string, info fs.FileInfo) bool
+
+// WalkSome is Walk, less what keep refuses. That is not opened.
+func WalkSome(name string, keep Filter, visit Visitor) error {
 	info, err := os.Stat(name)
 	switch {
 	case err != nil:
@@ -87,10 +98,10 @@ func Walk(name string, visit Visitor) error {
 		return err
 	}
 	defer func() { _ = root.Close() }()
-	return walkFolder(root, describe(manifest.Folder, ".", info), 0, visit)
+	return walkFolder(root, describe(manifest.Folder, ".", info), 0, keep, visit)
 }
 
-func walkFolder(dir *os.Root, folder Entry, depth int, visit Visitor) error {
+func walkFolder(dir *os.Root, folder Entry, depth int, keep Filter, visit Visitor) error {
 	if err := visit(folder, nil); err != nil {
 		return err
 	}
@@ -104,21 +115,23 @@ func walkFolder(dir *os.Root, folder Entry, depth int, visit Visitor) error {
 	}
 	slices.Sort(names)
 	for _, name := range names {
-		if err := walkEntry(dir, path.Join(folder.Path, name), depth+1, visit); err != nil {
+		if err := walkEntry(dir, path.Join(folder.Path, name), depth+1, keep, visit); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func walkEntry(dir *os.Root, at string, depth int, visit Visitor) error {
+func walkEntry(dir *os.Root, at string, depth int, keep Filter, visit Visitor) error {
 	name := path.Base(at)
 	info, err := dir.Lstat(name)
 	switch {
 	case err != nil:
 		return err
+	case !keep(at, info):
+		return nil
 	case len(at) > maxPath || depth > maxDepth:
-		return visit(Entry{Kind: Skipped, Path: at, Target: "its path is too long or too deep"}, nil)
+		return visit(Entry{Kind: Skipped, Path: at, Target: TooLong}, nil)
 	case info.Mode().IsRegular():
 		return visitFile(at, dir.OpenFile, visit)
 	case info.Mode()&fs.ModeSymlink != 0:
@@ -135,7 +148,7 @@ func walkEntry(dir *os.Root, at string, depth int, visit Visitor) error {
 		return err
 	}
 	defer func() { _ = sub.Close() }()
-	return walkFolder(sub, describe(manifest.Folder, at, info), depth, visit)
+	return walkFolder(sub, describe(manifest.Folder, at, info), depth, keep, visit)
 }
 
 func visitFile(at string, open func(string, int, fs.FileMode) (*os.File, error), visit Visitor) error {

@@ -4,6 +4,7 @@ package seal
 
 import (
 	"bytes"
+	"errors"
 	"io"
 	"io/fs"
 	"os"
@@ -82,7 +83,8 @@ func FuzzSave(f *testing.F) {
 	f.Fuzz(func(t *testing.T, entries string, script []byte) {
 		archive := fuzztest.Edit(fuzztest.Tar(entries), script)
 		defer func() { check(t, os.RemoveAll(out)) }()
-		saved := (&Plain{bytes.NewReader(archive), true}).Save(out, func(string) {}) == nil
+		err := (&Plain{bytes.NewReader(archive), true}).Save(out, func(string) {})
+		saved := err == nil || errors.Is(err, ErrIncomplete)
 		check(t, filepath.WalkDir(top, func(path string, d fs.DirEntry, err error) error {
 			switch {
 			case err != nil && len(path) > 2048: // too long to name from here
@@ -96,9 +98,10 @@ func FuzzSave(f *testing.F) {
 					t.Errorf("%q leads to %q", path, target)
 				}
 			default:
-				if info, err := d.Info(); err == nil && info.Mode()&^(fs.ModeDir|0o700) != 0 {
+				if info, err := d.Info(); err == nil && (info.Mode()&^(fs.ModeDir|fs.ModePerm) != 0 || path == out && info.Mode().Perm() != 0o700) {
 					t.Errorf("%q has the mode %v", path, info.Mode())
 				}
+				_ = os.Chmod(path, 0o700) // so that it can be read and removed
 			}
 			return nil
 		}))

@@ -6,12 +6,9 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"path/filepath"
-	"time"
 
 	"filippo.io/age"
 
-	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/keys/internal/files"
 )
@@ -29,7 +26,7 @@ type Sealer struct {
 	Key Key
 	// Also are further recipients, who can open the file without the broker and its policy.
 	Also []age.Recipient
-	// Warn, if set, hears of each entry of a folder that is left out.
+	// Warn, if set, hears of each socket, pipe or device in a folder, which is left out.
 	Warn func(message string)
 }
 
@@ -42,7 +39,8 @@ func (s Sealer) Stream(w io.Writer, r io.Reader) error {
 	})
 }
 
-// Path seals a file or a folder. It follows no link but path itself.
+// Path seals a file or a folder. It follows no link but path itself, and refuses
+// a folder that [Vet] does.
 func (s Sealer) Path(w io.Writer, path string) error {
 	f, err := os.Open(path)
 	if err != nil {
@@ -84,33 +82,22 @@ func (s Sealer) write(w io.Writer, label Label, fill func(io.Writer) error) erro
 // measure returns the room that a folder takes in a tmpfs, whose size also bounds its entries.
 func (s Sealer) measure(dir string) (int64, error) {
 	var pages, entries int64
-	err := wire.Walk(dir, func(e wire.Entry, _ io.Reader) error {
-		if e.Kind == wire.Skipped && s.Warn != nil {
-			s.Warn(fmt.Sprintf("%q is left out: %s", filepath.Join(dir, e.Path), e.Target))
-		}
+	walk := func(visit wire.Visitor) error { return wire.Walk(dir, visit) }
+	err := Vet(dir, walk, s.Warn, func(e wire.Entry) {
 		pages += (e.Size + int64(len(e.Target)) + pageSize - 1) / pageSize
 		entries++
-		return nil
 	})
 	return max(pages, entries) * pageSize, err
 }
 
-// writeTar writes what wire.ReadTar reads. The modes keep what "tar x" makes private.
+// writeTar writes what wire.ReadTar reads.
 func writeTar(w io.Writer, dir string) error {
-	archive, buf, now := tar.NewWriter(w), make([]byte, bufferSize), time.Now().Truncate(time.Second)
+	archive, buf := tar.NewWriter(w), make([]byte, bufferSize)
 	err := wire.Walk(dir, func(e wire.Entry, content io.Reader) error {
-		h := &tar.Header{Typeflag: tar.TypeReg, Name: e.Path, Size: e.Size, Mode: 0o700, ModTime: now}
-		switch {
-		case e.Path == "." || e.Kind == wire.Skipped:
+		if e.Path == "." || e.Kind == wire.Skipped {
 			return nil
-		case e.Kind == manifest.Folder:
-			h.Typeflag, h.Name = tar.TypeDir, e.Path+"/"
-		case e.Kind == manifest.Link:
-			h.Typeflag, h.Linkname = tar.TypeSymlink, e.Target
-		case e.Kind == manifest.File:
-			h.Mode = 0o600
 		}
-		if err := archive.WriteHeader(h); err != nil || content == nil {
+		if err := archive.WriteHeader(wire.TarHeader(e)); err != nil || content == nil {
 			return err
 		}
 		_, err := io.CopyBuffer(archive, content, buf)

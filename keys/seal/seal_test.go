@@ -11,6 +11,7 @@ import (
 	"strings"
 	"testing"
 	"testing/iotest"
+	"time"
 
 	"filippo.io/age"
 
@@ -71,12 +72,19 @@ func TestAFolderArrivesAsItWas(t *testing.T) {
 	for i := range 300 {
 		check(t, os.WriteFile(filepath.Join("in/a", string(rune(0x100+i))), []byte("x"), 0o644))
 	}
+	when := time.Unix(1e9, 123456789)
+	check(t, errors.Join(os.Symlink("a/../a.txt", "in/via"), os.Chtimes("in/a/tool", when, when), os.Chtimes("in/a/empty", when, when), os.Chmod("in/a/empty", 0o550)))
 	var file bytes.Buffer
 	check(t, sealer.Path(&file, "in"))
 	check(t, open(file.Bytes()).Save("out", func(m string) { t.Error(m) }))
 	inGuest := digest(t, func(v wire.Visitor) error { return wire.ReadTar(open(file.Bytes()), 1<<20, v) })
 	if want := digestOf(t, "in"); digestOf(t, "out") != want || inGuest != want {
 		t.Error("the folder changed on its way")
+	}
+	for _, name := range []string{"/a/tool", "/a/empty"} {
+		if info := must(os.Stat("out" + name)); info.Mode() != must(os.Stat("in"+name)).Mode() || !info.ModTime().Equal(when) {
+			t.Errorf("%s is %v, of %v", name, info.Mode(), info.ModTime())
+		}
 	}
 	// Each small file takes a page.
 	if room := must(ParseHeader(file.Bytes())).PlainSize(int64(file.Len())); room != 2<<20 {
@@ -129,7 +137,7 @@ func TestHostileArchives(t *testing.T) {
 			var file bytes.Buffer
 			sealed := must(age.Encrypt(&file, identity.Recipient()))
 			w := tar.NewWriter(sealed)
-			check(t, w.WriteHeader(&tar.Header{Name: "out/", Typeflag: tar.TypeDir, PAXRecords: map[string]string{"comment": "cloister output v1"}}))
+			check(t, w.WriteHeader(&tar.Header{Name: "out/", Typeflag: tar.TypeDir, Mode: 0o700, PAXRecords: map[string]string{"comment": "cloister output v1"}}))
 			for _, h := range c.entries {
 				check(t, w.WriteHeader(&h))
 			}
@@ -145,10 +153,10 @@ func TestHostileArchives(t *testing.T) {
 				return
 			}
 			info, absent := os.Lstat("result/" + c.entries[len(c.entries)-1].Name)
-			if err != nil || (absent == nil) != c.kept || warned == c.kept || c.kept && info.Mode()&os.ModeSetuid != 0 {
+			if (err == nil) != c.kept || errors.Is(err, ErrIncomplete) == c.kept || (absent == nil) != c.kept || warned == c.kept || c.kept && info.Mode()&os.ModeSetuid != 0 {
 				t.Errorf("got %v; warned %v; %v", err, warned, absent)
 			}
-			if err := open(file.Bytes()[:file.Len()-1]).Save("cut", func(string) {}); err == nil {
+			if err := open(file.Bytes()[:file.Len()-1]).Save("cut", func(string) {}); err == nil || errors.Is(err, ErrIncomplete) {
 				t.Error("a file that is cut in its padding was opened")
 			}
 		})

@@ -5,10 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"os"
 	"path"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/cloister/cloister/attest/manifest"
@@ -17,8 +17,12 @@ import (
 
 const maxWarnings = 10
 
-// Save writes p to a new file or folder that only its owner may read, or writes
-// nothing. A tar is taken as hostile. warn hears of what is left out of it.
+// ErrIncomplete means that Save wrote a folder, but for entries that are not safe to make.
+var ErrIncomplete = errors.New("some entries were left out")
+
+// Save writes p to a new file or folder that only its owner may read. A tar is taken as
+// hostile: warn hears of what is left out of it, and the error is then ErrIncomplete.
+// After any other error nothing is written.
 func (p *Plain) Save(path string, warn func(message string)) error {
 	if !p.Folder {
 		return ToFile(path, func(w io.Writer) error {
@@ -43,7 +47,10 @@ func (p *Plain) Save(path string, warn func(message string)) error {
 	if err := errors.Join(u.unpack(p), root.Close()); err != nil {
 		return err
 	}
-	return os.Rename(dir, path)
+	if err := os.Rename(dir, path); err != nil || u.leftOut == 0 {
+		return err
+	}
+	return fmt.Errorf(`%w of %s, which has the rest: "cloister unseal -o - | tar x" makes them too, if you trust whoever sealed it`, ErrIncomplete, path)
 }
 
 // An unpacker fills a new folder. It only ever creates, and only in a folder that it
@@ -52,6 +59,9 @@ type unpacker struct {
 	root    *os.Root
 	warn    func(string)
 	folders map[string]bool
+	tree    wire.Links
+	// later holds the links and folders, which are finished once all else has arrived.
+	later   []wire.Entry
 	leftOut int
 }
 
@@ -67,12 +77,11 @@ func (u *unpacker) unpack(r io.Reader) error {
 			return fmt.Errorf("entry %.200q: %w", h.Name, err)
 		}
 	}
-	if u.leftOut > maxWarnings {
-		u.warn(fmt.Sprintf("%d more entries are left out", u.leftOut-maxWarnings))
-	}
 	// Padding may follow, and only the last chunk shows that the file is whole.
-	_, err := io.Copy(io.Discard, r)
-	return err
+	if _, err := io.Copy(io.Discard, r); err != nil {
+		return err
+	}
+	return u.finish()
 }
 
 func (u *unpacker) create(e wire.Entry, content io.Reader) error {
@@ -83,45 +92,63 @@ func (u *unpacker) create(e wire.Entry, content io.Reader) error {
 	} else if !u.folders[path.Dir(e.Path)] {
 		return errors.New("it is not inside a folder of the archive")
 	}
-	switch e.Kind {
+	switch u.tree.Add(e); e.Kind {
 	case manifest.Folder:
-		u.folders[e.Path] = true
+		u.folders[e.Path], u.later = true, append(u.later, e)
 		return u.root.Mkdir(name, 0o700)
-	case manifest.File:
-		return u.write(name, 0o600, content)
-	case manifest.Executable:
-		return u.write(name, 0o700, content)
+	case manifest.File, manifest.Executable:
+		return u.write(name, e, content)
 	case manifest.Link:
-		if staysInside(e) {
-			return u.root.Symlink(e.Target, name)
-		}
-		e.Target = "it is a link that could lead outside"
-	}
-	if u.leftOut++; u.leftOut <= maxWarnings {
-		u.warn(fmt.Sprintf("%.200q is left out: %s", e.Path, e.Target))
+		u.later = append(u.later, e)
+	default:
+		u.leaveOut(e, e.Target)
 	}
 	return nil
 }
 
-func (u *unpacker) write(name string, mode fs.FileMode, content io.Reader) error {
-	f, err := u.root.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
+func (u *unpacker) write(name string, e wire.Entry, content io.Reader) error {
+	f, err := u.root.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return err
 	}
 	_, err = io.Copy(f, content)
-	return errors.Join(err, f.Close())
+	if err := errors.Join(err, f.Close()); err != nil {
+		return err
+	}
+	return u.setAttributes(e)
 }
 
-// staysInside allows ".." only at the start of a target, where it climbs real
-// folders. After a name, which may be a link, there is no telling where it goes.
-func staysInside(link wire.Entry) bool {
-	depth, named := strings.Count(link.Path, "/"), false
-	for part := range strings.SplitSeq(link.Target, "/") {
-		if part != ".." {
-			named = named || part != "." && part != ""
-		} else if depth--; named || depth < 0 {
-			return false
+// finish makes the links, and only then sets the folders' modes, which may forbid that.
+func (u *unpacker) finish() error {
+	for _, e := range u.later {
+		if e.Kind != manifest.Link {
+			continue
+		} else if e.Target == "" || u.tree.Leaves(e) || filepath.Separator != '/' {
+			u.leaveOut(e, fmt.Sprintf("it is a link to %.200q, which could lead outside", e.Target))
+		} else if err := u.root.Symlink(e.Target, e.Path); err != nil {
+			return fmt.Errorf("entry %.200q: %w", e.Path, err)
 		}
 	}
-	return link.Target != "" && !path.IsAbs(link.Target) && filepath.Separator == '/'
+	if u.leftOut > maxWarnings {
+		u.warn(fmt.Sprintf("%d more entries are left out", u.leftOut-maxWarnings))
+	}
+	for _, e := range slices.Backward(u.later) {
+		if e.Kind != manifest.Folder {
+			continue
+		} else if err := u.setAttributes(e); err != nil {
+			return fmt.Errorf("entry %.200q: %w", e.Path, err)
+		}
+	}
+	return nil
+}
+
+func (u *unpacker) setAttributes(e wire.Entry) error {
+	name := filepath.FromSlash(e.Path)
+	return errors.Join(u.root.Chtimes(name, e.ModTime, e.ModTime), u.root.Chmod(name, e.Mode))
+}
+
+func (u *unpacker) leaveOut(e wire.Entry, reason string) {
+	if u.leftOut++; u.leftOut <= maxWarnings {
+		u.warn(fmt.Sprintf("%.200q is left out: %s", e.Path, reason))
+	}
 }

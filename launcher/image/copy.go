@@ -6,15 +6,19 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"os"
 	"path"
 	"path/filepath"
 	"strings"
+
+	"github.com/cloister/cloister/guest/wire"
+	"github.com/cloister/cloister/launcher/internal/pick"
 )
 
 // A Copy puts a file, or the contents of a folder, into an image. Symbolic links
-// within the folder are copied as links.
+// within the folder are copied as links. The host can read an image, so .env files and
+// the credentials in git's configuration are left out, and so is what a .dockerignore or
+// .cloisterignore lists.
 type Copy struct {
 	Path string
 	// To is an absolute path in the image, and defaults to /app/. A file keeps its
@@ -22,14 +26,14 @@ type Copy struct {
 	To string
 }
 
-// resolve returns where the copy comes from, past any link, and where it goes.
-func (c Copy) resolve() (from, to string, err error) {
+// resolve returns where the copy goes.
+func (c Copy) resolve() (to string, err error) {
 	info, err := os.Stat(c.Path)
 	if err != nil {
-		return "", "", fmt.Errorf("copy: %w", err)
+		return "", fmt.Errorf("copy: %w", err)
 	}
 	if to = cmp.Or(c.To, "/app/"); !path.IsAbs(to) {
-		return "", "", fmt.Errorf("copy %s: %q is not an absolute path", c.Path, to)
+		return "", fmt.Errorf("copy %s: %q is not an absolute path", c.Path, to)
 	}
 	if !info.IsDir() && strings.HasSuffix(to, "/") {
 		to += filepath.Base(c.Path)
@@ -37,67 +41,50 @@ func (c Copy) resolve() (from, to string, err error) {
 	to = path.Clean(to)
 	for _, mounted := range []string{"/dev", "/proc", "/sandbox", "/out", "/tmp", "/run/secrets"} {
 		if strings.HasPrefix(to+"/", mounted+"/") {
-			return "", "", fmt.Errorf("copy %s: every run has a %s of its own, which would hide it; use a folder such as /app", c.Path, mounted)
+			return "", fmt.Errorf("copy %s: every run has a %s of its own, which would hide it; use a folder such as /app", c.Path, mounted)
 		}
 	}
-	from, err = filepath.EvalSymlinks(c.Path)
-	return from, to, err
+	return to, nil
 }
 
-func (c Copy) pack(w io.Writer) error {
-	from, to, err := c.resolve()
+// pack tells warn, unless that is nil, what it leaves out.
+func (c Copy) pack(w io.Writer, secrets []string, warn func(string)) error {
+	to, err := c.resolve()
 	if err != nil {
 		return err
 	}
-	archive := tar.NewWriter(w)
-	if err := filepath.Walk(from, func(name string, info fs.FileInfo, err error) error {
-		if err != nil {
-			return err
-		}
-		relative, err := filepath.Rel(from, name)
-		if err == nil {
-			err = packEntry(archive, name, path.Join(to, filepath.ToSlash(relative)), info)
-		}
-		if err != nil {
-			return fmt.Errorf("copy %q: %w", name, err)
+	archive, files := tar.NewWriter(w), pick.Source{Path: c.Path, Secrets: secrets, Docker: true}
+	omitted, err := files.Walk(func(e wire.Entry, content io.Reader) error {
+		name := filepath.Join(c.Path, e.Path)
+		e.Path = path.Join(to, e.Path)
+		if err := packEntry(archive, e, content); err != nil {
+			return fmt.Errorf("%q: %w", name, err)
 		}
 		return nil
-	}); err != nil {
-		return err
+	})
+	if err != nil {
+		return fmt.Errorf("copy %s: %w", c.Path, err)
+	}
+	naming := func(at string) string {
+		return fmt.Sprintf("--copy %q", filepath.Join(c.Path, at)+":"+path.Join(to, at))
+	}
+	for _, line := range files.Explain(omitted, naming) {
+		if warn != nil {
+			warn(line)
+		}
 	}
 	return archive.Close()
 }
 
-func packEntry(archive *tar.Writer, from, to string, info fs.FileInfo) (err error) {
-	h := &tar.Header{Name: to, Mode: int64(info.Mode().Perm())}
-	switch {
-	case strings.Contains(to, "/.wh."):
+func packEntry(archive *tar.Writer, e wire.Entry, content io.Reader) error {
+	if strings.Contains(e.Path, "/.wh.") {
 		return errors.New("no name in an image can begin with .wh")
-	case info.IsDir():
-		h.Typeflag = tar.TypeDir
-		return archive.WriteHeader(h)
-	case info.Mode()&fs.ModeSymlink != 0:
-		h.Typeflag = tar.TypeSymlink
-		if h.Linkname, err = os.Readlink(from); err != nil {
-			return err
-		}
-		return archive.WriteHeader(h)
-	case !info.Mode().IsRegular():
-		return errors.New("it is not a file, a folder or a link")
+	} else if e.Kind == wire.Skipped {
+		return errors.New(e.Target)
 	}
-	f, err := os.Open(from)
-	if err != nil {
+	if err := archive.WriteHeader(wire.TarHeader(e)); err != nil || content == nil {
 		return err
 	}
-	defer func() { _ = f.Close() }()
-	h.Typeflag, h.Size = tar.TypeReg, info.Size()
-	if err := archive.WriteHeader(h); err != nil {
-		return err
-	}
-	if n, err := io.Copy(archive, f); errors.Is(err, tar.ErrWriteTooLong) || err == nil && n != h.Size {
-		return errors.New("it changed while it was read")
-	} else if err != nil {
-		return err
-	}
-	return nil
+	_, err := io.Copy(archive, content)
+	return err
 }

@@ -29,6 +29,8 @@ type Extension struct {
 	Install func(tar io.Writer) error
 	// Copies come after that, in order.
 	Copies []Copy
+	// SecretFiles are left out of the folders among Copies.
+	SecretFiles []string
 }
 
 var (
@@ -47,7 +49,7 @@ func (x Extension) Check() error {
 	}
 	var errs []error
 	for _, c := range x.Copies {
-		_, _, err := c.resolve()
+		_, err := c.resolve()
 		errs = append(errs, err)
 	}
 	return errors.Join(errs...)
@@ -82,7 +84,8 @@ func (s *Store) Extend(ctx context.Context, base *Disk, x Extension) (*Disk, err
 		}
 	}
 	for _, c := range x.Copies {
-		if err := b.add(ctx, "copy "+c.Path, c.pack, true); err != nil {
+		pack := func(w io.Writer) error { return c.pack(w, x.SecretFiles, s.Warn) }
+		if err := b.add(ctx, "copy "+c.Path, pack, true); err != nil {
 			return nil, err
 		}
 	}

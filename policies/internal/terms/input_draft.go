@@ -11,7 +11,9 @@ import (
 )
 
 var inputFields = map[reflect.Type][]string{
-	reflect.TypeFor[manifest.Input](): {"Name", "Content", "Executable", "ReadOnly", "Sealed"},
+	// A broker that applies any conditions tells the agent to ignore Attributes, so that a
+	// job need not know its policy. KeptBack does not reach the workload.
+	reflect.TypeFor[manifest.Input](): {"Name", "Content", "Executable", "ReadOnly", "Sealed", "Attributes", "KeptBack"},
 	// The broker holds Header to the other fields.
 	reflect.TypeFor[manifest.Sealing](): {"Broker", "Key", "Folder", "Header"},
 	reflect.TypeFor[manifest.Secret]():  {"Name", "Broker", "Value"},

@@ -20,8 +20,27 @@ func (f *File) Get(name string) string {
 	return ""
 }
 
+// All returns every value that the file gives a key, even after a Drop. f may be nil.
+func (f *File) All(name string) []string {
+	if f == nil {
+		return nil
+	}
+	var all []string
+	for _, s := range slices.Concat(f.settings, f.dropped) {
+		if s.Name == name {
+			all = append(all, s.values...)
+		}
+	}
+	return all
+}
+
 // Drop takes keys out of f.
 func (f *File) Drop(names ...string) {
+	for _, s := range f.settings {
+		if slices.Contains(names, s.Name) {
+			f.dropped = append(f.dropped, s)
+		}
+	}
 	f.settings = slices.DeleteFunc(f.settings, func(s setting) bool { return slices.Contains(names, s.Name) })
 }
 

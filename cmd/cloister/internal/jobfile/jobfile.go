@@ -34,6 +34,7 @@ type File struct {
 	// Command is nil if the file has none.
 	Command  []string
 	settings []setting
+	dropped  []setting
 }
 
 // A setting is a key and its values, as a command line would have them.

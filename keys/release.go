@@ -124,8 +124,9 @@ func (b *Broker) release(ctx context.Context, r Request) (*wire.Release, error) 
 	release.Record, err = wire.SignRecord(b.key, wire.Record{
 		Tenant: done.Tenant, Time: done.Time, Manifest: done.Manifest, Nonce: r.Nonce, Guest: r.Guest.Signing,
 		Platform: string(done.Platform), Simulated: done.Simulated, Secrets: done.Secrets, LogIndex: done.Index, LogLeaf: done.leaf,
-		PinnedCommand: slices.ContainsFunc(secrets, func(s held) bool { return !s.judge.given && s.judge.policy.PinsCommand() }),
-		VariedInput:   slices.ContainsFunc(secrets, func(s held) bool { return !s.judge.given && s.judge.policy.VariesInput() }),
+		FixedAttributes: slices.ContainsFunc(secrets, func(s held) bool { return !s.judge.given && s.judge.policy.Restricts() }),
+		PinnedCommand:   slices.ContainsFunc(secrets, func(s held) bool { return !s.judge.given && s.judge.policy.PinsCommand() }),
+		VariedInput:     slices.ContainsFunc(secrets, func(s held) bool { return !s.judge.given && s.judge.policy.VariesInput() }),
 	})
 	if err != nil {
 		return nil, err

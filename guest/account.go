@@ -138,9 +138,17 @@ func (s *session) sendSealed(r *receipt.Receipt, openings manifest.Disclosure, e
 	err = errors.Join(
 		archive.AddFile(wire.ArchiveStdout, stdout.Size(), stdout),
 		archive.AddFile(wire.ArchiveStderr, stderr.Size(), stderr),
-		archive.AddFile(wire.ArchiveAccount, int64(len(exact)), bytes.NewReader(exact)),
-		archive.Close(), frames.Flush())
-	r.Sealed = receipt.Sealed{File: manifest.Bytes32(hash.Sum(nil)), Account: sha256.Sum256(exact)}
+		archive.AddFile(wire.ArchiveAccount, int64(len(exact)), bytes.NewReader(exact)))
+	if err != nil {
+		return err
+	}
+	r.Sealed = receipt.Sealed{Account: sha256.Sum256(exact), Archive: archive.Sum()}
+	inner, err := r.Sign(s.signing)
+	if err != nil {
+		return err
+	}
+	err = errors.Join(archive.AddFile(wire.ArchiveReceipt, int64(len(inner)), bytes.NewReader(inner)), archive.Close(), frames.Flush())
+	r.Sealed.File = manifest.Bytes32(hash.Sum(nil))
 	return err
 }
 

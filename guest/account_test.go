@@ -110,7 +110,7 @@ func TestSealedOutputTellsItsOwnerOneBit(t *testing.T) {
 		}
 
 		names, files := openSealed(t, sealed, id)
-		if want := []string{"out/", "out/" + c.text + "\xff", "out/link", "stdout", "stderr", "account.json"}; !slices.Equal(names, want) {
+		if want := []string{"out/", "out/" + c.text + "\xff", "out/link", "stdout", "stderr", "account.json", "receipt.json"}; !slices.Equal(names, want) {
 			t.Fatalf("the archive has %q", names)
 		}
 		var exact wire.ExactAccount
@@ -120,7 +120,9 @@ func TestSealedOutputTellsItsOwnerOneBit(t *testing.T) {
 			exact.Outcome != c.exit.Outcome || exact.Code != c.exit.Code || exact.Activity.Denials[0].Tried != c.text {
 			t.Errorf("the recipient got %q", files)
 		}
-		if r.Sealed != (receipt.Sealed{File: sha256.Sum256(sealed), Account: sha256.Sum256([]byte(files["account.json"]))}) {
+		inner, _, err := receipt.Open([]byte(files["receipt.json"]))
+		check(t, err)
+		if r.Sealed != (receipt.Sealed{File: sha256.Sum256(sealed), Account: sha256.Sum256([]byte(files["account.json"])), Archive: inner.Sealed.Archive}) {
 			t.Error("the receipt is not that of the sealed file")
 		}
 	}
@@ -138,7 +140,7 @@ func TestSealedOutputLeavesOutAVastHole(t *testing.T) {
 	check(t, os.Truncate(filepath.Join(dir, "hole"), 64<<20))
 	check(t, s.accountFor(wire.Exit{Outcome: wire.Exited}, dir))
 	exit, sealed, _ := hearSealed(t, heard)
-	if names, files := openSealed(t, sealed, id); exit.Code != 0 || len(names) != 5 || files["out/kept"] != "kept" || !strings.Contains(files["account.json"], "does not fit") {
+	if names, files := openSealed(t, sealed, id); exit.Code != 0 || len(names) != 6 || files["out/kept"] != "kept" || !strings.Contains(files["account.json"], "does not fit") {
 		t.Errorf("got %+v and %q", exit, names)
 	}
 }

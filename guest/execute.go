@@ -19,6 +19,7 @@ type starter func(confine.Spec, time.Duration) (*confine.Process, error)
 
 // execute runs the workload until it and all its output have ended.
 func (s *session) execute(spec confine.Spec, launch starter) (wire.Exit, error) {
+	s.stdin, _ = newStream(wire.Stdin, false) // which only hashes, and cannot fail
 	p, err := s.start(spec, launch)
 	if err != nil {
 		return wire.Exit{}, err
@@ -104,6 +105,7 @@ func (s *session) obey(p controls, stdin io.WriteCloser) error {
 		var closed wire.CloseStream
 		switch {
 		case frame.Type == wire.Stdin && s.manifest.Interactive:
+			s.stdin.add(frame.Body)
 			chunks <- bytes.Clone(frame.Body)
 		case s.manifest.Terminal && frame.Decode(&size) == nil:
 			p.Resize(size)

@@ -54,6 +54,7 @@ func (s *session) openSandbox(spec confine.Spec, closeNetwork func()) (resumer, 
 	if err != nil {
 		return nil, err
 	}
+	changedInputs := s.watchInputs(sandboxDir)
 	b.end = sync.OnceValues(func() (wire.Exit, error) {
 		b.interrupt()
 		exit, err := b.box.Close()
@@ -63,6 +64,7 @@ func (s *session) openSandbox(spec confine.Spec, closeNetwork func()) (resumer, 
 		if b.expired.Load() {
 			exit.Outcome = wire.Expired
 		}
+		exit.ChangedInputs = changedInputs()
 		return s.conclude(exit, err, closeNetwork)
 	})
 	if s.manifest.HasCommand() {

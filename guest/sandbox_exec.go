@@ -56,22 +56,21 @@ func (b *sandbox) exec(conn *wire.Conn, e wire.Exec) error {
 	before := b.first.activity.Log()
 	s, spec := b.command(conn, e)
 	s.alone = e.Entrypoint
-	stdin, _ := newStream(wire.Stdin, false) // which only hashes, and cannot fail
 	exit, err := s.execute(spec, func(spec confine.Spec, timeout time.Duration) (*confine.Process, error) {
-		b.still.RLock()
-		defer b.still.RUnlock()
-		p, err := b.box.Start(spec, timeout)
-		if err == nil && p.Stdin != nil {
-			p.Stdin = tappedInput{p.Stdin, stdin}
+		lock := b.still.RLocker()
+		if e.Entrypoint {
+			lock = &b.still // so that a copy which the receipt lists before it is whole
 		}
-		return p, err
+		lock.Lock()
+		defer lock.Unlock()
+		return b.box.Start(spec, timeout)
 	})
 	b.first.books.signals.Add(s.books.signals.Load())
 	if b.expired.Load() && exit.Outcome == wire.Signaled {
 		exit.Outcome, exit.Code = wire.Expired, 0
 	}
 	if s.manifest.Interactive {
-		done.Stdin = stdin.digest()
+		done.Stdin = s.stdin.digest()
 	}
 	if err := errors.Join(err, b.gather(s, exit, done)); err != nil {
 		return err
@@ -124,15 +123,4 @@ func (b *sandbox) gather(s *session, exit wire.Exit, done *step) error {
 	return errors.Join(
 		b.first.stdout.pump(s.stdout.content(), nil), s.stdout.kept.Close(),
 		b.first.stderr.pump(s.stderr.content(), nil), s.stderr.kept.Close())
-}
-
-// A tappedInput notes what a command is given to read.
-type tappedInput struct {
-	io.WriteCloser
-	tap *stream
-}
-
-func (t tappedInput) Write(p []byte) (int, error) {
-	t.tap.add(p)
-	return t.WriteCloser.Write(p)
 }

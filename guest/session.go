@@ -5,6 +5,7 @@ package guest
 import (
 	"crypto/ed25519"
 	"crypto/tls"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"sync"
@@ -18,16 +19,16 @@ import (
 // A session is a connection that has proved to be the owner's.
 type session struct {
 	*agent
-	secure         *tls.Conn // under conn
-	conn           *wire.Conn
-	job            wire.Job
-	manifest       *manifest.Manifest
-	digest         manifest.Bytes32
-	books          books
-	output         outputMeter
-	released       released
-	activity       activity.Recorder
-	stdout, stderr *stream
+	secure                *tls.Conn // under conn
+	conn                  *wire.Conn
+	job                   wire.Job
+	manifest              *manifest.Manifest
+	digest                manifest.Bytes32
+	books                 books
+	output                outputMeter
+	released              released
+	activity              activity.Recorder
+	stdin, stdout, stderr *stream
 	// whole is, for one command of a sandbox, the session that has the limits and the log.
 	whole *session
 	alone bool // a sandbox's command that leaves nothing in the background
@@ -105,6 +106,10 @@ func (s *session) run() (resumer, error) {
 	exit, err := s.execute(spec, confine.Start)
 	if exit, err = s.conclude(exit, err, closeNetwork); err != nil {
 		return nil, err
+	}
+	if s.manifest.Interactive {
+		detail, _ := json.Marshal(step{Stdin: s.stdin.digest()}) // a step has nothing that could fail to encode
+		s.books.note("stdin", string(detail))
 	}
 	return nil, s.account(exit)
 }

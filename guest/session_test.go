@@ -220,6 +220,7 @@ func TestOnlyAnInteractiveJobTakesInput(t *testing.T) {
 		check(t, errors.Join(owner.Send(&wire.Signal{Number: 15}), owner.SendBytes(wire.Stdin, []byte("more")), owner.SendBytes(wire.Stdin, nil)))
 		stdin, feed := io.Pipe()
 		var r recorder
+		s.stdin, _ = newStream(wire.Stdin, false)
 		err := s.obey(&r, feed)
 		if !slices.Equal(r.signals, []uint8{15}) {
 			t.Errorf("signals = %v", r.signals)

@@ -34,7 +34,8 @@ func (p *plan) describeRecipients() error {
 
 // receiptRequest hands the agent what an auditor will need and cannot fetch later.
 func (vg *verifiedGuest) receiptRequest(context.Context) (*wire.ReceiptRequest, error) {
-	if !vg.job.Receipt {
+	// Sealed output always carries its receipt.
+	if !vg.job.Receipt && len(vg.manifest.Recipients) == 0 {
 		return nil, nil
 	}
 	request := &wire.ReceiptRequest{Time: time.Now().UTC()}
@@ -209,7 +210,7 @@ func (vg *verifiedGuest) keepReceipt(ctx context.Context, account wire.Account, 
 	disclosure := &receipt.Disclosure{Version: receipt.DisclosureVersion, Manifest: vg.digest, Openings: make(manifest.Disclosure), Files: files}
 	maps.Copy(disclosure.Openings, account.Openings)
 	maps.Copy(disclosure.Openings, vg.disclosure)
-	verdict, err := audit.Verify(ctx, account.Receipt, audit.Options{
+	verdict, err := audit.Authenticate(ctx, account.Receipt, audit.Options{
 		Policy: vg.policy, SimRoots: vg.simRoots, Disclosure: disclosure, At: signed.FromOwner.Time,
 	})
 	if err == nil {

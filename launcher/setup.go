@@ -24,6 +24,19 @@ func (c *Client) Bundle(ctx context.Context, platform attest.Platform) (*bundle.
 	return bundle.Open(ctx, options)
 }
 
+// CachedBundle is Bundle, but it builds and fetches nothing.
+func (c *Client) CachedBundle(platform attest.Platform) (*bundle.Bundle, error) {
+	c, err := c.withDefaults()
+	if err != nil {
+		return nil, err
+	}
+	a, err := c.findAgent()
+	if err != nil {
+		return nil, err
+	}
+	return bundle.Cached(c.bundleOptions(a, platform))
+}
+
 // BundleOptions returns the options that Bundle uses, for [bundle.Setup]. A program
 // that Go fetched, or a test, builds its agent here on first use.
 func (c *Client) BundleOptions(ctx context.Context, platform attest.Platform) (bundle.Options, error) {
@@ -35,10 +48,14 @@ func (c *Client) BundleOptions(ctx context.Context, platform attest.Platform) (b
 	if err != nil {
 		return bundle.Options{}, err
 	}
+	return c.bundleOptions(a, platform), a.Ensure(ctx, c.Progress, c.Warn)
+}
+
+func (c *Client) bundleOptions(a *agent.Agent, platform attest.Platform) bundle.Options {
 	return bundle.Options{
 		Dir: filepath.Join(c.Dirs.Cache, "bundle"), Agent: a.Path, Platform: string(platform), Kernel: c.KernelFor(platform), Progress: c.Progress, Warn: c.Warn,
 		CheckAgent: func(sha256 string) error { return a.Check(sha256, c.Warn) },
-	}, a.Ensure(ctx, c.Progress, c.Warn)
+	}
 }
 
 func (c *Client) findAgent() (*agent.Agent, error) {

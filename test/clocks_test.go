@@ -95,7 +95,7 @@ func TestSoakWrongClocks(t *testing.T) {
 	}
 	id := create("")
 	for _, skew := range []string{"-" + twoDays, twoDays, tenYears, ""} {
-		must(skew, "verify", receipt, "--policy", policy)
+		must(skew, "verify", receipt, "--policy", policy, "--simulate")
 		must(skew, "sandbox", "ls")
 		sandbox(skew, "rm", create(skew))
 		sandbox(skew, "exec", id, "--", "true")

@@ -205,7 +205,7 @@ for url in "docs.test/public", "docs.test/private", "api.test":
 	r = m.must("get_receipt", "sandbox", id)
 	receipt := r.raw.Content[1].(*sdk.EmbeddedResource).Resource.Text
 	verify := runCommand(t)
-	verify.Args = append(verify.Args[:1], "verify", "--simulate", savedFile(t, []byte(receipt)))
+	verify.Args = append(verify.Args[:1], "verify", "--simulate", "--any-outcome", savedFile(t, []byte(receipt)))
 	if said, err := verify.CombinedOutput(); err != nil {
 		t.Errorf("verify: %v\n%s", err, said)
 	}

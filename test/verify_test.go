@@ -39,7 +39,7 @@ func TestReviewScript(t *testing.T) {
 	params.Setup = func(env *testscript.Env) error {
 		errs := []error{setup(env)}
 		env.Setenv("CLOISTER_HOME", home)
-		errs = append(errs, os.CopyFS(filepath.Join(env.WorkDir, "v1"), os.DirFS("testdata/receipts/v1")))
+		errs = append(errs, os.CopyFS(env.WorkDir, os.DirFS("testdata/receipts")))
 		for name, data := range files {
 			errs = append(errs, os.WriteFile(filepath.Join(env.WorkDir, name), data, 0o600))
 		}

@@ -55,7 +55,7 @@ const SealedName = "output.tar.age"
 
 func (r *Receipt) subjects() []subject {
 	list := []subject{{"manifest", map[string]string{"sha256": manifest.Digest(r.Manifest).String()}}}
-	if r.Sealed != (Sealed{}) {
+	if r.Sealed.File != (manifest.Bytes32{}) {
 		return append(list, subject{SealedName, map[string]string{"sha256": r.Sealed.File.String()}})
 	} else if r.Output != (manifest.Commitment{}) {
 		return append(list, subject{"out", map[string]string{"cloisterCommitmentV1": r.Output.String()}})

@@ -48,10 +48,12 @@ type Release struct {
 // A Command says how the manifest's command ended. Where output is sealed, it has only a
 // coarse outcome and the commitments.
 type Command struct {
-	Outcome    string `json:"outcome"`
-	Code       uint8  `json:"code"`
-	CPUMicros  int64  `json:"cpu_us,omitempty"`
-	PeakMemory int64  `json:"peak_memory,omitempty"`
+	Outcome string `json:"outcome"`
+	Code    uint8  `json:"code"`
+	// LeftOut says that /out had entries which could not be carried.
+	LeftOut    bool  `json:"left_out,omitempty"`
+	CPUMicros  int64 `json:"cpu_us,omitempty"`
+	PeakMemory int64 `json:"peak_memory,omitempty"`
 	// Activity lacks the denials, whose text is the workload's. Denied counts them.
 	Activity activity.Log `json:"activity,omitzero"`
 	Denied   int64        `json:"denied,omitempty"`
@@ -71,11 +73,15 @@ type Step struct {
 	Detail manifest.Commitment `json:"detail"`
 }
 
-// Sealed holds the SHA-256 of the age file, and that of the account.json in it.
-// Neither confirms a guess, since both files hold random bytes.
+// Sealed holds SHA-256 digests of sealed output. None confirms a guess, since each
+// covers random bytes.
 type Sealed struct {
-	File    manifest.Bytes32 `json:"file"`
+	// File is that of the age file. The receipt inside that file has none.
+	File manifest.Bytes32 `json:"file,omitzero"`
+	// Account is that of the account.json in it.
 	Account manifest.Bytes32 `json:"account"`
+	// Archive is that of the decrypted stream, up to the last byte of account.json.
+	Archive manifest.Bytes32 `json:"archive,omitzero"`
 }
 
 // FromOwner is what the owner handed to the agent. The signature keeps it from

@@ -14,6 +14,7 @@ import (
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/cmd/cloister/internal/show"
+	"github.com/cloister/cloister/launcher/audit"
 	"github.com/cloister/cloister/launcher/bundle"
 	"github.com/cloister/cloister/policies"
 )
@@ -180,7 +181,7 @@ func (f *policyInitFlags) pin(r *bundle.Release, draft *policies.Draft, cpus int
 	if draft.Measurement, err = r.Measurement(string(draft.Platform), cpus); err != nil {
 		return err
 	}
-	if draft.Seen != nil && !reports(*draft.Seen, draft.Measurement) {
+	if draft.Seen != nil && !audit.Reports(*draft.Seen, draft.Measurement) {
 		return &exitError{statusNo, withHint(fmt.Errorf("the evidence is not from the guest of release %s", r.Version), "give the --cpus and --kernel that it ran with")}
 	}
 	if draft.Seen == nil && draft.Platform == attest.TPM {

@@ -1,15 +1,12 @@
 package main
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"time"
 
 	"github.com/spf13/pflag"
 
-	"github.com/cloister/cloister/attest"
-	"github.com/cloister/cloister/attest/measure"
 	"github.com/cloister/cloister/launcher/bundle"
 )
 
@@ -53,20 +50,4 @@ func asRefusedRelease(err error, status int) error {
 
 func describeRelease(r *bundle.Release) string {
 	return fmt.Sprintf("release %s of %s with the %s kernel, signed by %s", r.Version, r.Date.Format(time.DateOnly), r.Kernel, r.Signer)
-}
-
-// reports says whether claims have every register that m predicts.
-func reports(claims attest.Claims, m measure.Measurement) bool {
-	for i, want := range m.RTMRs {
-		if want != nil && (i >= len(claims.RTMRs) || !bytes.Equal(claims.RTMRs[i], want)) {
-			return false
-		}
-	}
-	for n, want := range m.PCRs {
-		if claims.TPM == nil || !bytes.Equal(claims.TPM.PCRs[n], want) {
-			return false
-		}
-	}
-	// A TPM's digest covers whichever registers were quoted.
-	return len(m.PCRs) > 0 || bytes.Equal(claims.Measurement, m.Digest)
 }

@@ -1,24 +1,28 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"filippo.io/age"
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
+	"github.com/cloister/cloister/attest/receipt"
 	"github.com/cloister/cloister/keys"
 	"github.com/cloister/cloister/keys/seal"
 )
 
 type unsealFlags struct {
 	admin      adminFlags
+	output     outputFlags
 	out        string
 	identities []string
 }
@@ -32,9 +36,17 @@ func unsealCommand() *cobra.Command {
 you may read. Nothing is left behind unless all of it is authentic.
 
 Without --identity the broker is asked for the one file's key, which needs the scope "admin" and
-is logged. The exit status is 0 if done, and 2 on any failure.`,
+is logged.
+
+A run's output is checked against the receipt inside it. By default that must show a release by
+this installation's broker, or this installation's guest. --broker-key, --policy and --release
+name others.
+
+The exit status is 0 if done, 1 if the files are there but their job did not succeed or something
+was left out, and 2 on any other failure.`,
 		Example: `  cloister unseal patients.csv.age
   cloister unseal -i key.txt result/output.tar.age -o opened
+  cloister unseal -i key.txt result/output.tar.age -o opened --broker-key "$KEY"
   cloister unseal -i key.txt scans.age -o - | tar t`,
 		Args: cobra.MaximumNArgs(1), Annotations: reviewerAnnotations(), RunE: f.run,
 	}
@@ -42,12 +54,13 @@ is logged. The exit status is 0 if done, and 2 on any failure.`,
 	flags.StringArrayVarP(&f.identities, "identity", "i", nil, "open it with an age identity in `FILE`")
 	flags.StringVarP(&f.out, "out", "o", "", "write the new file or folder `PATH`, or - for standard output, where a folder is a tar (default: FILE less .age, or - with no FILE)")
 	f.admin.add(flags)
+	f.output.add(cmd, flags)
 	return cmd
 }
 
 func (f *unsealFlags) run(cmd *cobra.Command, args []string) error {
 	source := sourceOf(args)
-	if err := refuseEmptyFlags(cmd.Flags(), "out"); err != nil {
+	if err := refuseEmptyFlags(cmd.Flags(), "out", "policy", "receipt", "disclosure", "broker-key", "tenant", "dir"); err != nil {
 		return err
 	}
 	out, named := f.out, true
@@ -68,15 +81,11 @@ func (f *unsealFlags) run(cmd *cobra.Command, args []string) error {
 		return err
 	}
 	defer func() { _ = in.Close() }()
-	plain, err := f.open(cmd.Context(), in, identities)
-	if err == nil {
-		if plain.Folder && f.out == "" {
-			out = strings.TrimSuffix(out, ".tar")
-		}
-		err = save(cmd, plain, out)
+	if out == "-" && term.IsTerminal(int(os.Stdout.Fd())) {
+		return errors.New("what it holds could steer a terminal: give -o PATH, or a pipe")
 	}
-	if err != nil {
-		return hintExisting(fmt.Errorf("%s: %w", inputName(source), err), out)
+	if err := f.open(cmd, source, in, identities, out); err != nil {
+		return fmt.Errorf("%s: %w", inputName(source), err)
 	}
 	return nil
 }
@@ -95,40 +104,65 @@ func (f *unsealFlags) readIdentities() (identities []age.Identity, err error) {
 	return identities, nil
 }
 
-func (f *unsealFlags) open(ctx context.Context, in io.Reader, identities []age.Identity) (*seal.Plain, error) {
-	file, err := seal.Read(in)
-	if err != nil {
-		return nil, err
-	} else if identities != nil {
-		return file.Open(identities...)
-	} else if file.Header == nil {
-		return nil, withHint(errors.New("it names no broker's key"), "give a recipient's identity with -i FILE")
-	}
-	var key age.Identity
-	if err := f.admin.use(ctx, func(c *keys.Client) (err error) {
-		key, err = c.Unseal(ctx, file.Header)
+// open tells a sealed file, which has a label, from a run's output, which has none.
+func (f *unsealFlags) open(cmd *cobra.Command, source string, in io.Reader, identities []age.Identity, out string) error {
+	var start bytes.Buffer
+	kept := &struct{ io.Writer }{&start}
+	file, err := seal.Read(io.TeeReader(in, kept))
+	kept.Writer = io.Discard
+	switch {
+	case err != nil:
 		return err
-	}); errors.Is(err, keys.ErrNoBroker) {
-		return nil, withHint(fmt.Errorf("it is sealed under the key %q, and there is no broker here", file.Header.Key.Name), "give --broker URL, or -i FILE")
-	} else if err != nil {
-		return nil, err
-	}
-	return file.Open(key)
-}
-
-func save(cmd *cobra.Command, plain *seal.Plain, out string) error {
-	if out == "-" {
-		if term.IsTerminal(int(os.Stdout.Fd())) {
-			return errors.New("what it holds could steer a terminal: give -o PATH, or a pipe")
+	case file.Header == nil && identities == nil:
+		return withHint(errors.New("it names no broker's key"), "give a recipient's identity with -i FILE")
+	// Whoever makes up an output could give it a label, too.
+	case file.Header != nil && !f.output.unchecked && (filepath.Base(source) == receipt.SealedName || slices.ContainsFunc(outputFlagNames, cmd.Flags().Changed)):
+		return withHint(errors.New(`it is not the output of a run, but what "cloister seal" wrote`), uncheckedHint)
+	case identities == nil:
+		if identities, err = f.askBroker(cmd.Context(), file.Header); err != nil {
+			return err
 		}
-		_, err := io.Copy(cmd.OutOrStdout(), plain)
-		return err
 	}
 	ctx, stop := untilSignal(cmd.Context())
 	defer stop()
-	plain.Reader = stoppable{ctx: ctx, r: plain.Reader}
-	if err := plain.Save(out, say); err != nil {
+	if file.Header == nil {
+		whole, remove, err := rereadable(ctx, source, io.MultiReader(&start, in))
+		if err != nil {
+			return err
+		}
+		defer remove()
+		return f.openOutput(ctx, cmd, whole, identities, out)
+	}
+	plain, err := file.Open(identities...)
+	if err != nil {
 		return err
+	}
+	say("it is a sealed file, and no run's output: anyone with the public key could have sealed it")
+	return f.save(ctx, cmd, plain, out)
+}
+
+func (f *unsealFlags) askBroker(ctx context.Context, h *seal.Header) ([]age.Identity, error) {
+	var key age.Identity
+	err := f.admin.use(ctx, func(c *keys.Client) (err error) {
+		key, err = c.Unseal(ctx, h)
+		return err
+	})
+	if errors.Is(err, keys.ErrNoBroker) {
+		err = withHint(fmt.Errorf("it is sealed under the key %q, and there is no broker here", h.Key.Name), "give --broker URL, or -i FILE")
+	}
+	return []age.Identity{key}, err
+}
+
+func (f *unsealFlags) save(ctx context.Context, cmd *cobra.Command, plain *seal.Plain, out string) error {
+	plain.Reader = stoppable{ctx: ctx, r: plain.Reader}
+	if out == "-" {
+		_, err := io.Copy(cmd.OutOrStdout(), plain)
+		return err
+	} else if plain.Folder && f.out == "" {
+		out = strings.TrimSuffix(out, ".tar")
+	}
+	if err := plain.Save(out, say); err != nil {
+		return hintExisting(err, out)
 	}
 	say("opened as " + out)
 	return nil

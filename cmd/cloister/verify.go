@@ -30,10 +30,12 @@ func verifyCommand() *cobra.Command {
 		Long: `Check that evidence is genuine, then whether it is acceptable.
 
 FILE may be binary, hex, base64, PEM or JSON; "-" reads standard input. Without
---policy only the baseline applies, and no measurement is checked.
+--policy only the baseline applies to evidence, and no measurement is checked.
 
 A receipt from "cloister run --receipt" is judged offline, as of its run. That time
-is unvouched unless --broker-key pins a broker that released a secret to it.
+is unvouched unless --broker-key pins a broker that released a secret to it. It is
+accepted only if the job succeeded and the guest is a known one: by --policy, by
+--release, or with --simulate by the local bundle.
 
 The exit status is 0 if accepted, 1 if refused, and 2 if it could not be judged.`,
 		Example: `  cloister verify report.bin
@@ -53,7 +55,7 @@ The exit status is 0 if accepted, 1 if refused, and 2 if it could not be judged.
 	f.add(flags)
 	f.audit.add(flags)
 	flags.StringVar(&f.policy, "policy", "", "judge by the policy in `FILE` in place of the baseline")
-	flags.BoolVar(&f.simulate, "simulate", false, "let the baseline accept this installation's simulated evidence; a policy decides for itself")
+	flags.BoolVar(&f.simulate, "simulate", false, "let the baseline accept this installation's simulated evidence, and hold such a receipt to the local bundle; a policy decides for itself")
 	flags.Var(&f.reportData, "report-data", "require the nonce `HEX`, which shows that the evidence is fresh")
 	flags.Var(&f.hostData, "host-data", "require `HEX` in HOST_DATA or MRCONFIGID, such as a manifest's digest")
 	flags.BoolVar(&f.json, "json", false, "print the verdict as JSON")

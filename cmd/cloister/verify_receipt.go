@@ -13,7 +13,6 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/cloister/cloister/attest"
-	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/attest/receipt"
 	"github.com/cloister/cloister/cmd/cloister/internal/flagtext"
 	"github.com/cloister/cloister/cmd/cloister/internal/show"
@@ -24,12 +23,14 @@ import (
 
 // auditFlags are those of verify that concern only a receipt.
 type auditFlags struct {
-	required                bool
-	disclosure, out, stdout string
+	required, anyOutcome    bool
+	disclosure, out         string
+	stdin, stdout           string
+	release                 releaseFlags
 	brokers, labels, inputs []string
 }
 
-var auditFlagNames = []string{"disclosure", "broker-key", "label", "in", "out", "stdout"}
+var auditFlagNames = []string{"disclosure", "broker-key", "label", "in", "out", "stdin", "stdout", "any-outcome", "release", "release-key"}
 
 func addDisclosureFlag(flags *pflag.FlagSet, name *string) {
 	flags.StringVar(name, "disclosure", "", "open a receipt's hidden values with `FILE` (default: the receipt's name and "+disclosureSuffix+", if it is there)")
@@ -37,11 +38,14 @@ func addDisclosureFlag(flags *pflag.FlagSet, name *string) {
 
 func (f *auditFlags) add(flags *pflag.FlagSet) {
 	flags.BoolVar(&f.required, "receipt", false, "refuse bare evidence; each flag for receipts implies this")
+	flags.BoolVar(&f.anyOutcome, "any-outcome", false, "accept the receipt of a job that failed, was cut short or lost output")
+	f.release.add(flags, "require a receipt's guest to be that of")
 	addDisclosureFlag(flags, &f.disclosure)
 	flags.StringArrayVar(&f.brokers, "broker-key", nil, "require a receipt to hold a release by the broker with the public `KEY[/TENANT]`, and trust its clock")
 	flags.StringArrayVar(&f.labels, "label", nil, "require `KEY=VALUE` among a receipt's labels")
 	flags.StringArrayVar(&f.inputs, "in", nil, "require a receipt's inputs to be exactly these, each `PATH[:NAME]`")
 	flags.StringVar(&f.out, "out", "", "require `DIR` to hold exactly a receipt's output, sealed or opened")
+	flags.StringVar(&f.stdin, "stdin", "", "require `FILE` to be what a receipt's workload was sent on stdin (default: with --in, nothing)")
 	flags.StringVar(&f.stdout, "stdout", "", "require `FILE` to be what a receipt's workload wrote to stdout")
 }
 
@@ -73,24 +77,35 @@ func findDisclosure(named, receiptPath string) (*receipt.Disclosure, error) {
 	return audit.ReadDisclosure(named)
 }
 
+// parseBroker reads --broker-key. tenant, which may be empty, is for a key that names none.
+func parseBroker(text, tenant string) (audit.Broker, error) {
+	key, named, err := splitBrokerKey(text)
+	return audit.Broker{Key: key, Tenant: cmp.Or(named, tenant, keys.DefaultTenant)}, err
+}
+
 func (f *verifyFlags) auditOptions(cmd *cobra.Command, path string) (o audit.Options, err error) {
-	if err := refuseEmptyFlags(cmd.Flags(), "disclosure", "out", "stdout"); err != nil {
+	if err := refuseEmptyFlags(cmd.Flags(), "disclosure", "out", "stdin", "stdout"); err != nil {
 		return o, err
 	}
 	if cmd.Flags().Changed("ear") || cmd.Flags().Changed("report-data") {
 		return o, fmt.Errorf("--ear and --report-data are for evidence, and %s is a receipt", inputName(path))
 	}
 	o = audit.Options{
-		At: f.at.Time, Manifest: f.hostData, Out: f.audit.out, Stdout: f.audit.stdout, Labels: make(map[string]string),
+		At: f.at.Time, Manifest: f.hostData, Labels: make(map[string]string),
+		Out: f.audit.out, Stdin: f.audit.stdin, Stdout: f.audit.stdout, AnyOutcome: f.audit.anyOutcome,
 		Attach: func(e *attest.Evidence) error { return f.attachAll(cmd, e) },
 	}
+	if o.Published, err = f.audit.release.guests(); err != nil {
+		return o, asRefusedRelease(err, statusNo)
+	} else if f.simulate {
+		o.Bundles = localGuests(false)
+	}
 	for _, text := range f.audit.brokers {
-		var key manifest.Bytes32
-		text, tenant, _ := strings.Cut(strings.TrimSpace(text), "/")
-		if err := key.UnmarshalText([]byte(text)); err != nil {
-			return o, fmt.Errorf("--broker-key: %w", err)
+		broker, err := parseBroker(text, "")
+		if err != nil {
+			return o, err
 		}
-		o.Brokers = append(o.Brokers, audit.Broker{Key: key, Tenant: cmp.Or(tenant, keys.DefaultTenant)})
+		o.Brokers = append(o.Brokers, broker)
 	}
 	for _, text := range f.audit.labels {
 		key, value, _ := strings.Cut(text, "=")

@@ -48,7 +48,7 @@ func (e Exit) Coarse() Exit {
 // Public returns what a receipt shows of e to any reader.
 func (e Exit) Public() receipt.Command {
 	c := receipt.Command{
-		Outcome: string(e.Outcome), Code: e.Code, CPUMicros: e.CPUMicros, PeakMemory: e.PeakMemory,
+		Outcome: string(e.Outcome), Code: e.Code, LeftOut: e.LeftOut, CPUMicros: e.CPUMicros, PeakMemory: e.PeakMemory,
 		Activity: activity.Log{Connections: e.Activity.Connections, Installs: e.Activity.Installs, Dropped: e.Activity.Dropped},
 	}
 	for _, d := range e.Activity.Denials {

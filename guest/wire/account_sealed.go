@@ -2,8 +2,10 @@ package wire
 
 import (
 	"archive/tar"
+	"crypto/sha256"
 	"errors"
 	"fmt"
+	"hash"
 	"io"
 	"math/bits"
 	"path"
@@ -23,6 +25,8 @@ const (
 	ArchiveStdout  = "stdout"
 	ArchiveStderr  = "stderr"
 	ArchiveAccount = "account.json"
+	// ArchiveReceipt signs for all that precedes it, since anyone can encrypt to a recipient.
+	ArchiveReceipt = "receipt.json"
 )
 
 // An ExactAccount is the content of ArchiveAccount.
@@ -81,12 +85,13 @@ func padded(size int64) int64 {
 func treeRoom(disk int64) int64 { return 2*disk + 16<<20 }
 
 // MaxSealedOutput bounds the age stream of a guest with such a disk.
-func MaxSealedOutput(disk int64) int64 { return 2 * (treeRoom(disk) + disk + receipt.MaxSize) }
+func MaxSealedOutput(disk int64) int64 { return 2 * (treeRoom(disk) + disk + 2*receipt.MaxSize) }
 
 // An Archive writes sealed output.
 type Archive struct {
 	age   io.WriteCloser
 	plain counter
+	hash  hash.Hash
 	tar   *tar.Writer
 	buf   []byte
 	now   time.Time
@@ -109,7 +114,8 @@ func NewArchive(w io.Writer, recipients []age.Recipient) (*Archive, error) {
 	if err != nil {
 		return nil, err
 	}
-	a := &Archive{age: sealed, plain: counter{Writer: sealed}, buf: make([]byte, ChunkSize), now: time.Now().Truncate(time.Second)}
+	a := &Archive{age: sealed, hash: sha256.New(), buf: make([]byte, ChunkSize), now: time.Now().Truncate(time.Second)}
+	a.plain.Writer = io.MultiWriter(a.hash, sealed)
 	a.tar = tar.NewWriter(&a.plain)
 	return a, nil
 }
@@ -155,6 +161,9 @@ func (a *Archive) add(e Entry, content io.Reader) error {
 	_, err := io.CopyBuffer(a.tar, content, a.buf)
 	return err
 }
+
+// Sum is the digest of the archive up to the last byte of the latest file.
+func (a *Archive) Sum() manifest.Bytes32 { return manifest.Bytes32(a.hash.Sum(nil)) }
 
 // Close pads the archive and ends the stream.
 func (a *Archive) Close() error {

@@ -32,8 +32,10 @@ type Exit struct {
 	// Withheld says that an approved job failed, so its streams and /out were dropped.
 	Withheld bool `json:"withheld,omitempty"`
 	// LeftOut says that /out has entries that cannot be carried.
-	LeftOut    bool         `json:"left_out,omitempty"`
-	CPUMicros  int64        `json:"cpu_us"`
-	PeakMemory int64        `json:"peak_memory"`
-	Activity   activity.Log `json:"activity,omitzero"`
+	LeftOut bool `json:"left_out,omitempty"`
+	// ChangedInputs has the index of each of the manifest's inputs that was changed in a sandbox.
+	ChangedInputs []int        `json:"changed_inputs,omitempty"`
+	CPUMicros     int64        `json:"cpu_us"`
+	PeakMemory    int64        `json:"peak_memory"`
+	Activity      activity.Log `json:"activity,omitzero"`
 }

@@ -21,15 +21,25 @@ import (
 	"github.com/cloister/cloister/policies"
 )
 
-// Options say what an auditor trusts and expects. What is left empty is not checked.
+// Options say what an auditor trusts and expects. The zero value accepts nothing. An
+// expectation from Manifest on that is left empty is not checked.
 type Options struct {
 	// Policy judges the evidence and the manifest. Nil refuses.
 	Policy *policies.Policy
+	// Published are the guests of signed releases, of which it must be one. Bundles take their
+	// place if there are none and Policy lists no measurement. With none of the three,
+	// a receipt cannot be judged.
+	Published, Bundles []Guest
 	// SimRoots are trusted for simulated evidence, beside those of the policy.
 	SimRoots []*x509.Certificate
 	// Brokers are trusted for the time and for secrets' versions. One of them must
 	// have released a secret to the run.
 	Brokers []Broker
+	// BrokersVouch takes that release in place of the evidence, which the broker judged
+	// by a policy of its own. Policy, Published and Bundles are then not used.
+	BrokersVouch bool
+	// AnyOutcome accepts the receipt of a job that did not succeed.
+	AnyOutcome bool
 	// At replaces the time of the run.
 	At time.Time
 	// Attach may add collateral, such as a later revocation list.
@@ -41,13 +51,17 @@ type Options struct {
 	Manifest []byte
 	// Labels must all be in the manifest.
 	Labels map[string]string
-	// Inputs must be all of the run's inputs.
+	// Inputs must be all of the run's inputs, with no data that came later but Stdin.
 	Inputs []Input
+	// Stdin is a file that holds what the workload was sent there.
+	Stdin string
 	// Out is the folder that received /out. For sealed output it is the age file,
 	// the folder that holds it, or the folder into which it was opened.
 	Out string
 	// Stdout is a file that holds what the workload wrote there.
 	Stdout string
+	// Archive is sealed output, as its recipient read it.
+	Archive *Archive
 }
 
 // A Verdict is that on the evidence, with the receipt's checks added.
@@ -57,9 +71,33 @@ type Verdict struct {
 	Receipt *Summary `json:"receipt"`
 }
 
-// Verify judges a receipt. The error is for a file that cannot be read, or a
-// receipt of a later version.
+// Verify accepts a receipt only if a program may use the result: it is true, the guest is
+// a known one, the job succeeded, and all is as o expects. The error is for a file that
+// cannot be read, or a receipt of a later version.
 func Verify(ctx context.Context, envelope []byte, o Options) (*Verdict, error) {
+	return judge(ctx, envelope, o, func(a *audit) error {
+		if !a.BrokersVouch {
+			a.judgeGuest()
+		}
+		a.judgeSources()
+		a.judgeLabels()
+		err := errors.Join(a.judgeInputs(), a.judgeStdin(), a.judgeOutput(), a.judgeStdout())
+		a.judgeArchive()
+		a.judgeLater()
+		a.judgeOutcome()
+		a.noteLimits()
+		return err
+	})
+}
+
+// Authenticate is for the owner of a run, who knows what ran. It judges only the
+// signatures, the disclosure and what Policy says of the evidence and the manifest.
+// Anyone who is to use the result needs [Verify].
+func Authenticate(ctx context.Context, envelope []byte, o Options) (*Verdict, error) {
+	return judge(ctx, envelope, o, func(*audit) error { return nil })
+}
+
+func judge(ctx context.Context, envelope []byte, o Options, more func(*audit) error) (*Verdict, error) {
 	const name, expected = "receipt", "an unchanged receipt"
 	a, err := open(envelope)
 	if errors.Is(err, receipt.ErrOtherType) {
@@ -70,25 +108,27 @@ func Verify(ctx context.Context, envelope []byte, o Options) (*Verdict, error) {
 			"the receipt was edited or damaged")
 		return v, nil //nolint:nilerr // a refusal is a verdict
 	}
-	a.Options = o
+	if a.Options = o; o.Policy == nil || o.BrokersVouch {
+		a.Policy = new(policies.Policy)
+	}
 	// What recipients hold opens commitments too, so it comes before all that needs them.
-	exact, err := a.readExactAccount()
-	if err != nil {
+	if err := a.readExactAccount(); err != nil {
 		return nil, err
 	}
 	a.disclose(o.Disclosure)
 	a.readRecords()
-	if err := a.judgeEvidence(ctx); err != nil {
+	a.readSteps()
+	if o.BrokersVouch {
+		a.takeBrokersWord()
+	} else if err := a.judgeEvidence(ctx); err != nil {
 		return nil, err
 	}
 	a.check(name, expected, "signed by the key "+a.key.String(), nil, "", "")
 	a.judgeRecords()
 	a.judgeDisclosure()
-	a.judgeLabels()
-	if err := errors.Join(a.judgeInputs(), a.judgeOutput(exact), a.judgeStdout()); err != nil {
+	if err := more(a); err != nil {
 		return nil, err
 	}
-	a.noteLimits()
 	return &Verdict{a.verdict, a.summary()}, nil
 }
 
@@ -103,7 +143,10 @@ type audit struct {
 
 	openings manifest.Disclosure
 	listings [][]receipt.File // each claims to be of /out
+	opened   bool             // Out holds the account of sealed output that was signed for
+	leftOut  []string         // what of /out was not delivered
 	records  records
+	steps    []step
 	verdict  policies.Verdict
 }
 
@@ -143,9 +186,6 @@ func (a *audit) judgeEvidence(ctx context.Context) error {
 			return err
 		}
 	}
-	if a.Policy == nil {
-		a.Policy = new(policies.Policy)
-	}
 	// The owner's word must do for the collateral, or nothing old could be judged.
 	// It must not revive a policy that has expired.
 	collateralAt, policyAt := a.receipt.FromOwner.Time, time.Now()
@@ -165,6 +205,8 @@ func (a *audit) judgeEvidence(ctx context.Context) error {
 	for i, c := range a.verdict.Checks {
 		if c.Name == attest.CheckChain && !c.OK && result.Simulated {
 			a.verdict.Checks[i].Hint = `to trust the runner's simulator, put what "cloister serve roots" prints there under "simulator_roots" in a policy`
+		} else if c.Undecided && strings.HasPrefix(c.Name, "manifest_") {
+			a.verdict.Checks[i].Hint = askForDisclosure
 		}
 	}
 	return nil
@@ -174,23 +216,34 @@ func (a *audit) job() policies.Job { return policies.Job{Manifest: a.manifest, D
 
 // check passes with the text ok, unless there are faults.
 func (a *audit) check(name, expected, ok string, faults []string, reason, hint string) {
-	const most = 10
 	c := attest.Check{Name: name, OK: len(faults) == 0, Expected: expected, Actual: ok, Hint: hint}
-	if len(faults) > most {
-		faults = append(faults[:most], fmt.Sprintf("and %d more", len(faults)-most))
-	}
 	if !c.OK {
-		c.Actual = strings.Join(faults, "; ")
+		c.Actual = few(faults)
 	}
 	a.verdict.Add(c, reason)
 }
 
+func few(faults []string) string {
+	const most = 10
+	if len(faults) > most {
+		faults = append(faults[:most:most], fmt.Sprintf("and %d more", len(faults)-most))
+	}
+	return strings.Join(faults, "; ")
+}
+
+const askForDisclosure = "ask the run's owner for the disclosure file, and give it with --disclosure"
+
+// whereOpened says where to find the openings of the agent's own commitments.
+func (a *audit) whereOpened() string {
+	if a.sealed() {
+		return "only a recipient of the output can tell: open it, and give that folder with --out"
+	}
+	return askForDisclosure
+}
+
 // withheld records a check that needs an opening which was not given.
-func (a *audit) withheld(name, what string) {
-	a.verdict.Add(attest.Check{
-		Name: name, Undecided: true, Expected: what + ", from the disclosure file", Actual: "withheld",
-		Hint: "ask the run's owner for the disclosure file, and give it with --disclosure",
-	}, "no disclosure shows "+what)
+func (a *audit) withheld(name, what, hint string) {
+	a.verdict.Add(attest.Check{Name: name, Undecided: true, Expected: what, Actual: "withheld", Hint: hint}, "no disclosure shows "+what)
 }
 
 func (a *audit) note(text string) { a.verdict.Notes = append(a.verdict.Notes, text) }
@@ -256,13 +309,7 @@ func (a *audit) noteLimits() {
 	if len(a.manifest.Network.Roots) > 0 {
 		a.note("the run trusted TLS roots of its owner's choosing: whoever holds their keys could, with the host, read and forge its traffic")
 	}
-	if n := a.receipt.Command.Signals; n > 0 {
-		a.note(fmt.Sprintf("the owner signalled the workload (%d), which may have cut its work short", n))
-	}
-	if len(a.Policy.Needs(a.job())) > 0 {
-		a.note("the policy has conditions on values that were not disclosed; ask the run's owner for the disclosure file")
-	}
-	if len(a.Labels) == 0 && len(a.Inputs) == 0 && a.Out == "" && a.Stdout == "" && a.Manifest == nil {
+	if len(a.Labels) == 0 && len(a.Inputs) == 0 && a.Out == "" && a.Stdout == "" && a.Stdin == "" && a.Manifest == nil {
 		a.note("no label or file was checked: this may be the receipt of another job")
 	}
 }

@@ -19,6 +19,7 @@ import (
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/attest/measure"
 	"github.com/cloister/cloister/attest/receipt"
 	"github.com/cloister/cloister/attest/sim"
 	"github.com/cloister/cloister/guest/wire"
@@ -52,7 +53,7 @@ type run struct {
 }
 
 // newRun's time is in the life of the simulator's stored certificates.
-func newRun(t *testing.T, platform attest.Platform) *run {
+func newRun(t *testing.T, platform attest.Platform, changes ...func(*manifest.Manifest)) *run {
 	r, simulator := &run{dir: t.TempDir()}, t.TempDir()
 	check(os.CopyFS(simulator, os.DirFS("../../attest/sim/testdata/v1")))
 	r.authority = must(sim.Open(simulator))
@@ -72,12 +73,16 @@ func newRun(t *testing.T, platform attest.Platform) *run {
 	}
 
 	d := make(manifest.Disclosure)
-	encoded := must((&manifest.Manifest{
+	m := &manifest.Manifest{
 		Version: manifest.Version, Image: manifest.Image{RootHash: manifest.Bytes32{1}, Blocks: 1}, Command: []string{"true"},
 		Inputs:  []manifest.Input{{Name: d.Commit("data.csv"), Content: d.Commit(digestOf("in"))}},
 		Secrets: []manifest.Secret{{Name: "salt", Broker: broker}}, Labels: map[string]string{"case": "17"},
 		Limits: manifest.Limits{CPUs: 1, Memory: 1, Disk: 1, PIDs: 1}, Owner: guest, Nonce: guest,
-	}).Encode())
+	}
+	for _, change := range changes {
+		change(m)
+	}
+	encoded := must(m.Encode())
 	digest := manifest.Digest(encoded)
 	r.Receipt = receipt.Receipt{
 		Platform: string(platform), Simulated: true, Manifest: encoded, Output: d.Commit(list.Sum()),
@@ -93,9 +98,17 @@ func newRun(t *testing.T, platform attest.Platform) *run {
 	r.release()
 
 	r.Policy, r.Brokers, r.Labels = policies.Baseline(true), []Broker{{broker, "clinic"}}, map[string]string{"case": "17"}
+	r.Bundles = []Guest{guestOf(0)}
 	r.Disclosure = &receipt.Disclosure{Version: 1, Manifest: digest, Openings: d, Files: list.Files()}
 	r.Inputs, r.Stdout = []Input{{r.path("in"), "data.csv"}}, r.path("stdout")
 	return r
+}
+
+// guestOf predicts a measurement that starts with first. A run's is all zeros.
+func guestOf(first byte) Guest {
+	return func(string, int) (measure.Measurement, error) {
+		return measure.Measurement{Digest: append([]byte{first}, make([]byte, 47)...)}, nil
+	}
 }
 
 func (r *run) path(name string) string { return filepath.Join(r.dir, name) }
@@ -110,7 +123,7 @@ func (r *run) release() {
 func (r *run) inSandbox(kinds ...string) {
 	d := r.Disclosure.Openings
 	for _, kind := range kinds {
-		r.Later = append(r.Later, receipt.Step{Kind: kind, Detail: d.Commit(fmt.Sprintf(`{"stdout":%q}`, d[r.Command.Stdout].Value))})
+		r.Later = append(r.Later, receipt.Step{Kind: kind, Detail: d.Commit(fmt.Sprintf(`{"outcome":"exited","stdout":%q}`, d[r.Command.Stdout].Value))})
 	}
 	r.Command.Stdout = d.Commit(fmt.Sprintf("sha256:%x", sha256.Sum256(nil)))
 }
@@ -176,7 +189,7 @@ func TestVerify(t *testing.T) {
 		"input's mode":   {func(r *run) { check(os.Chmod(r.path("in"), 0o700)) }, `inputs: "data.csv" has another execute bit`},
 		"stdout changed": {func(r *run) { check(r.write("stdout", "no")) }, `stdout: "stdout" is changed`},
 
-		"a pooled run's stdout":      {func(r *run) { r.inSandbox("put", "exec") }, ""},
+		"a pooled run's stdout":      {func(r *run) { r.inSandbox("put", "exec"); r.Inputs = nil }, ""},
 		"a sandbox, said to be mute": {func(r *run) { r.inSandbox("main"); check(r.write("stdout", "")) }, `stdout: "stdout" is changed`},
 		"one command of two":         {func(r *run) { r.inSandbox("exec", "exec") }, "stdout: the sandbox has no one stdout"},
 		"a command withheld":         {func(r *run) { r.inSandbox("exec"); delete(r.Disclosure.Openings, r.Later[0].Detail) }, "stdout?"},
@@ -185,16 +198,19 @@ func TestVerify(t *testing.T) {
 		"output extra":        {func(r *run) { check(r.write("out/b", "")) }, `output: "b" is extra`},
 		"output missing":      {func(r *run) { check(os.Remove(r.path("out/near"))) }, `output: "near" is missing`},
 		"output's mode":       {func(r *run) { check(os.Chmod(r.path("out/sub/a"), 0o700)) }, `output: "sub/a" has another execute bit`},
-		"a wild link unsaved": {func(r *run) { check(os.Remove(r.path("out/far"))) }, ""},
+		"a wild link unsaved": {func(r *run) { check(os.Remove(r.path("out/far"))) }, `outcome: "/out/far" was left out`},
+		"and that allowed":    {func(r *run) { check(os.Remove(r.path("out/far"))); r.AnyOutcome = true }, ""},
 		"output discarded":    {func(r *run) { r.Output = manifest.Commitment{} }, "output: the run did not keep"},
 		"output unlisted":     {func(r *run) { r.Disclosure.Files = nil }, ""},
 		"unlisted and extra":  {func(r *run) { r.Disclosure.Files = nil; check(r.write("out/b", "")) }, "output: a file is changed, missing or extra"},
 		"a killed run's files": {func(r *run) {
-			r.Command.Outcome = "timed_out"
+			r.Command.Outcome, r.AnyOutcome = "timed_out", true
 			for _, name := range []string{"out/sub/a", "out/near", "out/far"} {
 				check(os.Rename(r.path(name), r.path(name+".partial")))
 			}
 		}, ""},
+
+		"a killed run, unlisted": {func(r *run) { r.Command.Outcome, r.AnyOutcome, r.Disclosure.Files = "timed_out", true, nil }, "output?"},
 
 		"disclosure withheld": {func(r *run) { r.Disclosure = nil }, "inputs?\noutput?\nstdout?"},
 		"another disclosure":  {func(r *run) { r.Disclosure = newRun(t, attest.SimSNP).Disclosure }, "disclosure: it is that of"},
@@ -261,7 +277,7 @@ func TestAfterTheCollateralHasExpired(t *testing.T) {
 
 func TestWhatTheOwnerDidLaterIsNoted(t *testing.T) {
 	r := newRun(t, attest.SimSNP)
-	r.Command.Signals = 1
+	r.Command.Signals, r.AnyOutcome = 1, true
 	r.Later = []receipt.Step{{Kind: "exec", Detail: r.Disclosure.Openings.Commit(`["ls"]`)}, {Kind: "put", Detail: manifest.Commitment{1}}}
 	v := r.verify(t)
 	if later := v.Receipt.Later; !strings.Contains(fmt.Sprint(v.Notes), "the owner signalled") || string(later[0].Detail) != `["ls"]` || later[1].Detail != nil {

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"slices"
+	"strings"
 
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/guest/wire"
@@ -42,21 +43,60 @@ func isContentless(name string) bool {
 	return err == nil && info.Mode()&(fs.ModeSocket|fs.ModeNamedPipe|fs.ModeDevice) != 0
 }
 
+const sandboxDir = "/sandbox/"
+
+// inputName takes one too long to be a name as withheld.
+func (a *audit) inputName(in manifest.Input) (string, bool) {
+	opening, ok := a.openings[in.Name]
+	if !ok || len(opening.Value) > 4096 {
+		return "", false
+	}
+	return string(opening.Value), true
+}
+
+// A used input is one that the run was given.
+type used struct {
+	digest string
+	// executable is nil if the receipt does not say.
+	executable *bool
+}
+
+// usedInputs returns those of the manifest, or of a pooled run, by name.
+func (a *audit) usedInputs() (all map[string]used, faults []string, shown bool) {
+	all = make(map[string]used)
+	for _, in := range a.manifest.Inputs {
+		name, named := a.inputName(in)
+		digest, opened := a.openings.Open(in.Content)
+		if !named || !opened {
+			return nil, nil, false
+		} else if all[name] = (used{digest, &in.Executable}); in.IsSealed() {
+			all[name] = used{digest: digest}
+		}
+	}
+	puts, pooled := a.pooledInputs()
+	if pooled && !allShown(a.steps) {
+		return nil, nil, false
+	}
+	for _, put := range puts {
+		name := strings.TrimPrefix(put.Path, sandboxDir)
+		if _, again := all[name]; again || put.Incomplete {
+			faults = append(faults, fmt.Sprintf("%.200q was not copied in once and whole", name))
+		}
+		all[name] = used{digest: put.Tree}
+	}
+	return all, faults, true
+}
+
 func (a *audit) judgeInputs() error {
 	const check = "inputs"
 	if len(a.Inputs) == 0 {
 		return nil
 	}
-	unseen := make(map[string]manifest.Input)
-	for _, in := range a.manifest.Inputs {
-		name, named := a.openings.Open(in.Name)
-		if _, shown := a.openings.Open(in.Content); !named || !shown {
-			a.withheld(check, "the inputs' names and digests")
-			return nil
-		}
-		unseen[name] = in
+	unseen, faults, shown := a.usedInputs()
+	if !shown {
+		a.withheld(check, "the inputs' names and digests", askForDisclosure)
+		return nil
 	}
-	var faults []string
 	for _, in := range a.Inputs {
 		digest, executable, beyond, err := in.digest()
 		if err != nil {
@@ -65,14 +105,17 @@ func (a *audit) judgeInputs() error {
 		for _, name := range beyond {
 			faults = append(faults, fmt.Sprintf("%.200q is extra: its path is too long or too deep for a run", name))
 		}
-		used, ok := unseen[in.Name]
+		want, ok := unseen[in.Name]
 		delete(unseen, in.Name)
-		switch want, _ := a.openings.Open(used.Content); {
+		switch {
+		case slices.ContainsFunc(a.Inputs, func(other Input) bool { return other.Name != in.Name && overlap(other.Name, in.Name) }):
+			// No manifest's inputs overlap, but a pooled run's copies could.
+			faults = append(faults, fmt.Sprintf("%q overlaps another input", in.Name))
 		case !ok:
 			faults = append(faults, fmt.Sprintf("%q is extra", in.Name))
-		case digest != want:
+		case digest != want.digest:
 			faults = append(faults, fmt.Sprintf("%q is changed", in.Name))
-		case executable != used.Executable && hasExecuteBits && !used.IsSealed():
+		case want.executable != nil && executable != *want.executable && hasExecuteBits:
 			faults = append(faults, fmt.Sprintf("%q has another execute bit", in.Name))
 		}
 	}

@@ -17,29 +17,38 @@ import (
 
 func (a *audit) sealed() bool { return len(a.manifest.Recipients) > 0 }
 
-// readExactAccount reports whether Out holds the account that was signed for,
-// and takes its openings.
-func (a *audit) readExactAccount() (bool, error) {
+// readExactAccount takes the openings of the account in Archive or Out, if that
+// is the one that was signed for.
+func (a *audit) readExactAccount() error {
+	if a.Archive != nil && a.signedFor() {
+		a.takeAccount(a.Archive.Account)
+	}
 	if a.Out == "" || !a.sealed() {
-		return false, nil
+		return nil
 	}
 	name := filepath.Join(a.Out, wire.ArchiveAccount)
 	if info, _ := os.Stat(name); info == nil || !info.Mode().IsRegular() {
-		return false, nil
+		return nil
 	}
 	data, err := readBounded(name)
 	if err != nil || sha256.Sum256(data) != a.receipt.Sealed.Account {
-		return false, err
+		return err
 	}
 	var exact wire.ExactAccount
 	if err := json.Unmarshal(data, &exact); err != nil {
-		return false, fmt.Errorf("%s: %w", name, err)
+		return fmt.Errorf("%s: %w", name, err)
 	}
-	a.disclose(&exact.Disclosure)
-	return true, nil
+	a.takeAccount(exact)
+	a.opened = true
+	return nil
 }
 
-func (a *audit) judgeOutput(exact bool) error {
+func (a *audit) takeAccount(exact wire.ExactAccount) {
+	a.disclose(&exact.Disclosure)
+	a.leftOut = leftOut(exact)
+}
+
+func (a *audit) judgeOutput() error {
 	const check = "output"
 	if a.Out == "" {
 		return nil
@@ -50,28 +59,34 @@ func (a *audit) judgeOutput(exact bool) error {
 	}
 	var faults []string
 	ok := "every file is the same"
-	if a.sealed() && !exact {
+	if a.sealed() && !a.opened {
 		ok = "the sealed file is the same"
 	}
+	exit, _ := a.exit()
 	switch _, shown := a.openings.Open(a.receipt.Output); {
+	case a.sealed() && !a.opened && a.receipt.Sealed.File == manifest.Bytes32{}:
+		faults = []string{"a receipt from inside sealed output is for the opened folder, with its " + wire.ArchiveAccount + " unchanged"}
 	case a.sealed() && info.IsDir():
-		faults, err = a.compareSealedFolder(exact)
+		faults, err = a.compareSealedFolder()
 	case a.sealed():
 		faults, err = compareFile(a.Out, "sha256:"+a.receipt.Sealed.File.String())
 	case a.receipt.Output == manifest.Commitment{}:
 		faults = []string{"the run did not keep /out"}
 	case !shown:
-		a.withheld(check, "the digest of /out")
+		a.withheld(check, "the digest of /out", askForDisclosure)
+		return nil
+	case exit.Outcome.CutShort() && a.listing() == nil:
+		a.withheld(check, "the list of /out, without which no .partial file can be compared", askForDisclosure)
 		return nil
 	default:
-		faults, err = a.compareTree(a.Out, wire.Outcome(a.receipt.Command.Outcome).CutShort())
+		faults, err = a.compareTree(a.Out, exit.Outcome.CutShort())
 	}
 	a.check(check, "the run's output, and nothing else", ok, faults, "the output is not that of the run", "")
 	return err
 }
 
 // compareSealedFolder takes the age file, what it holds, or both.
-func (a *audit) compareSealedFolder(exact bool) (faults []string, err error) {
+func (a *audit) compareSealedFolder() (faults []string, err error) {
 	entries, err := os.ReadDir(a.Out)
 	if err != nil {
 		return nil, err
@@ -83,12 +98,18 @@ func (a *audit) compareSealedFolder(exact bool) (faults []string, err error) {
 	for _, e := range entries {
 		var found []string
 		switch name := filepath.Join(a.Out, e.Name()); {
+		case e.Name() == wire.ArchiveReceipt && e.Type().IsRegular():
+			found, err = a.compareInnerReceipt(name)
 		case e.Name() != receipt.SealedName && !slices.Contains(opened, e.Name()):
 			found = []string{fmt.Sprintf("%q is extra", e.Name())}
-		case !exact && e.Name() != receipt.SealedName && e.Name() != wire.ArchiveAccount:
+		case !a.opened && e.Name() != receipt.SealedName && e.Name() != wire.ArchiveAccount:
 			// There is nothing to compare it with, since the account is changed or missing.
 		case e.Name() == wire.ArchiveOut && e.IsDir():
-			found, err = a.compareTree(name, false)
+			// "cloister unseal" marks partial files, and tar does not.
+			exit, _ := a.exit()
+			if found, err = a.compareTree(name, false); err == nil && len(found) > 0 && exit.Outcome.CutShort() {
+				found, err = a.compareTree(name, true)
+			}
 		case !e.Type().IsRegular():
 			found = []string{fmt.Sprintf("%q is changed", e.Name())}
 		default:
@@ -111,6 +132,18 @@ func (a *audit) compareSealedFolder(exact bool) (faults []string, err error) {
 	return faults, nil
 }
 
+// compareInnerReceipt holds the receipt that came inside sealed output to this one.
+func (a *audit) compareInnerReceipt(name string) ([]string, error) {
+	data, err := readBounded(name)
+	if err != nil {
+		return nil, err
+	}
+	if inner, key, err := receipt.Open(data); err == nil && key == a.key && inner.Sealed.Account == a.receipt.Sealed.Account {
+		return nil, nil
+	}
+	return []string{fmt.Sprintf("%q is changed", wire.ArchiveReceipt)}, nil
+}
+
 func compareFile(name, want string) ([]string, error) {
 	f, err := os.Open(name)
 	if err != nil {
@@ -128,20 +161,13 @@ func compareFile(name, want string) ([]string, error) {
 // sealed, a sandbox has no such stream, and each of its commands has its own. So digest
 // is empty if there were several, or if the only one did not run to an end.
 func (a *audit) stdout() (digest string, shown bool) {
-	commands := slices.DeleteFunc(slices.Clone(a.receipt.Later), func(s receipt.Step) bool { return s.Kind != "exec" && s.Kind != "main" })
+	commands := a.commands()
 	if a.sealed() || len(commands) == 0 {
 		return a.openings.Open(a.receipt.Command.Stdout)
 	} else if len(commands) > 1 {
 		return "", true
 	}
-	var step struct {
-		Stdout string `json:"stdout"`
-	}
-	detail, shown := a.openings.Open(commands[0].Detail)
-	if json.Unmarshal([]byte(detail), &step) != nil {
-		return "", shown
-	}
-	return step.Stdout, true
+	return commands[0].Stdout, commands[0].shown
 }
 
 func (a *audit) judgeStdout() error {
@@ -151,7 +177,7 @@ func (a *audit) judgeStdout() error {
 	}
 	want, ok := a.stdout()
 	if !ok {
-		a.withheld(check, "the digest of stdout")
+		a.withheld(check, "the digest of stdout", a.whereOpened())
 		return nil
 	}
 	faults, err := compareFile(a.Stdout, want)

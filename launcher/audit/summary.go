@@ -2,6 +2,7 @@ package audit
 
 import (
 	"encoding/json"
+	"slices"
 	"time"
 
 	"github.com/cloister/cloister/attest"
@@ -28,9 +29,13 @@ type Summary struct {
 	Exit      wire.Exit `json:"exit"`
 	Disclosed bool      `json:"exit_disclosed"`
 	Denied    int64     `json:"denied"`
+	// Succeeded says that the job ran its course and that no output was left out.
+	// Otherwise Failures says why not, or is empty if that is withheld.
+	Succeeded bool     `json:"succeeded"`
+	Failures  []string `json:"failures,omitempty"`
 	// Signals counts those that the owner sent to the workload.
 	Signals int64 `json:"signals_from_owner"`
-	// Output and Stdout are digests, if they were disclosed.
+	// Output and Stdout are digests, if they were disclosed. That of stdin is in Later.
 	Output string `json:"output,omitempty"`
 	Stdout string `json:"stdout,omitempty"`
 	// Sealed is the SHA-256 of the age file.
@@ -48,7 +53,7 @@ type File struct {
 type Secret struct {
 	wire.Released
 	Broker manifest.Bytes32 `json:"broker"`
-	// Vouched says that Broker is pinned. Any other may be the owner's own.
+	// Vouched says that Broker is pinned, or is the policy's. Any other may be the owner's own.
 	Vouched bool `json:"vouched"`
 	// LogIndex is the release's place in Tenant's log.
 	Tenant   string `json:"tenant"`
@@ -69,6 +74,7 @@ func Inspect(envelope []byte, d *receipt.Disclosure) (*Summary, *attest.Evidence
 	}
 	a.disclose(d)
 	a.readRecords()
+	a.readSteps()
 	return a.summary(), a.evidence, nil
 }
 
@@ -76,7 +82,6 @@ func (a *audit) summary() *Summary {
 	c := a.receipt.Command
 	s := &Summary{
 		Time: a.receipt.FromOwner.Time, ManifestDigest: a.digest, Manifest: new(*a.manifest), Denied: c.Denied, Signals: c.Signals, Sealed: a.receipt.Sealed.File,
-		Exit: wire.Exit{Outcome: wire.Outcome(c.Outcome), Code: c.Code, CPUMicros: c.CPUMicros, PeakMemory: c.PeakMemory, Activity: c.Activity},
 	}
 	s.Manifest.Command, _ = a.manifest.OpenCommand(a.openings)
 	if r := a.records.pinned; r != nil {
@@ -88,10 +93,11 @@ func (a *audit) summary() *Summary {
 	}
 	s.Output = value(a.receipt.Output)
 	s.Stdout, _ = a.stdout()
-	var exact wire.Exit
-	if json.Unmarshal([]byte(value(c.Log)), &exact) == nil {
-		s.Exit, s.Disclosed, s.Denied = exact, true, exact.Public().Denied
+	if s.Exit, s.Disclosed = a.exit(); s.Disclosed {
+		s.Denied = s.Exit.Public().Denied
 	}
+	s.Failures, s.Succeeded = a.failures()
+	s.Succeeded = s.Succeeded && len(s.Failures) == 0
 	// A hostile manifest can repeat the commitment to one large value.
 	short := func(c manifest.Commitment) string {
 		if len(a.openings[c].Value) > 4096 {
@@ -105,7 +111,7 @@ func (a *audit) summary() *Summary {
 	for _, broker := range a.manifest.Brokers() {
 		if r := a.records.found[broker]; r != nil {
 			for _, secret := range r.Secrets {
-				s.Secrets = append(s.Secrets, Secret{secret, broker, a.pins(r), r.Tenant, r.LogIndex})
+				s.Secrets = append(s.Secrets, Secret{secret, broker, a.pins(r) || slices.Contains(a.records.named, r), r.Tenant, r.LogIndex})
 			}
 		}
 	}

@@ -24,23 +24,29 @@ func sum(files []receipt.File) string {
 	return tree.Sum()
 }
 
+// listing returns the list of /out, or nil if none that was given has its digest.
+func (a *audit) listing() []receipt.File {
+	want, _ := a.openings.Open(a.receipt.Output)
+	for _, files := range a.listings {
+		// The digest of a single file does not cover what follows it in a list.
+		if len(files) > 0 && files[0].Kind == manifest.Folder && sum(files) == want {
+			return files
+		}
+	}
+	return nil
+}
+
 // compareTree holds dir to the digest of /out. Given a listing that has that
 // digest it names what differs, and allows for how a run saves files: those of a
 // workload that was killed end in ".partial".
 func (a *audit) compareTree(dir string, partial bool) (faults []string, err error) {
 	want, _ := a.openings.Open(a.receipt.Output)
-	unseen := make(map[string]receipt.File)
-	// The digest of a single file does not cover what follows it in a list.
-	i := slices.IndexFunc(a.listings, func(files []receipt.File) bool {
-		return len(files) > 0 && files[0].Kind == manifest.Folder && sum(files) == want
-	})
-	if i >= 0 {
-		for _, f := range a.listings[i] {
-			if name := string(f.Path); partial && f.Kind != manifest.Folder {
-				unseen[name+".partial"] = f
-			} else {
-				unseen[name] = f
-			}
+	listing, unseen := a.listing(), make(map[string]receipt.File)
+	for _, f := range listing {
+		if name := string(f.Path); partial && f.Kind != manifest.Folder {
+			unseen[wire.PartialName(name)] = f
+		} else {
+			unseen[name] = f
 		}
 	}
 	var tree manifest.Tree
@@ -54,20 +60,24 @@ func (a *audit) compareTree(dir string, partial bool) (faults []string, err erro
 			got = hash.Sum(nil)
 		}
 		tree.Add(e.Kind, e.Path, got)
-		if fault := differs(e, got, unseen); i >= 0 && fault != "" {
+		if fault := differs(e, got, unseen); listing != nil && fault != "" {
 			faults = append(faults, fmt.Sprintf("%.200q %s", e.Path, fault))
 		}
 		return nil
 	})
-	if i < 0 && tree.Sum() != want {
+	if listing == nil && tree.Sum() != want {
 		return []string{"a file is changed, missing or extra; the disclosure has no list by which to say which"}, err
 	}
+	var dropped []string
 	for _, name := range slices.Sorted(maps.Keys(unseen)) {
 		if f := unseen[name]; f.Kind == manifest.Link && leadsOutside(f) {
-			a.note(fmt.Sprintf("%.200q is absent, as it should be: it is a link that could lead outside", "/out/"+string(f.Path)))
+			dropped = append(dropped, fmt.Sprintf("%.200q was left out: it is a link that could lead outside", "/out/"+string(f.Path)))
 		} else {
 			faults = append(faults, fmt.Sprintf("%.200q is missing", name))
 		}
+	}
+	if len(faults) == 0 {
+		a.leftOut = append(a.leftOut, dropped...)
 	}
 	return faults, err
 }

@@ -82,6 +82,22 @@ func Open(ctx context.Context, o Options) (*Bundle, error) {
 	return s.open(ctx)
 }
 
+// Cached is Open for one who only wants a measurement. It builds and fetches nothing.
+func Cached(o Options) (*Bundle, error) {
+	s, err := newStore(o)
+	if err != nil {
+		return nil, err
+	}
+	b := s.ready()
+	if b == nil {
+		return nil, errors.New(`there is no local bundle: "cloister setup" builds one`)
+	}
+	if firmware, ok := s.recipe.PlatformFirmware[s.Platform]; ok {
+		b.ovmf = &installed{firmware, s.Platform, s.outer().firmwarePath(firmware)}
+	}
+	return b, s.CheckAgent(b.record.Agent.SHA256)
+}
+
 // Setup is Open, but it also hashes every file, repairs damage, and moves to
 // newer packages if Debian has any. If the mirror cannot be reached and the cache
 // has a bundle, it warns and keeps that one.

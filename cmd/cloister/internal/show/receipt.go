@@ -15,7 +15,6 @@ import (
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
-	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/launcher/audit"
 )
 
@@ -162,20 +161,7 @@ func secretText(m *manifest.Manifest, s audit.Secret) string {
 
 func (r *rows) ending(s *audit.Summary) {
 	e := s.Exit
-	switch {
-	case e.Outcome == wire.Exited:
-		r.add("outcome", fmt.Sprint("exited with status ", e.Code))
-	case e.Outcome == wire.Signaled:
-		r.add("outcome", fmt.Sprint("ended by signal ", e.Code))
-	case e.Outcome == wire.OutcomeSealed && e.Code == 0:
-		r.add("outcome", "succeeded; the rest is sealed")
-	case e.Outcome == wire.OutcomeSealed:
-		r.add("outcome", "failed; the rest is sealed")
-	case !e.Outcome.CutShort():
-		r.add("outcome", "a sandbox that was closed; each command has its own")
-	default:
-		r.add("outcome", strings.ReplaceAll(string(e.Outcome), "_", " "))
-	}
+	r.add("outcome", audit.Ending(e))
 	if e.CPUMicros > 0 {
 		r.add("usage", fmt.Sprintf("%v of CPU, %dM of memory at the peak", time.Duration(e.CPUMicros/1000)*time.Millisecond, (e.PeakMemory+1<<20-1)>>20))
 	}

@@ -71,3 +71,16 @@ func TestDraftRequiresWhatTheFirmwareShowed(t *testing.T) {
 		t.Errorf("got the warnings %q", weak)
 	}
 }
+
+func TestAPolicyAsksForIntelsEarlyDocuments(t *testing.T) {
+	const line = "min_evaluation_number: 18"
+	for want, p := range map[attest.TCBUpdate]*Policy{
+		attest.EarlyUpdate:    mustParse(t, fixture(t)),
+		attest.StandardUpdate: mustParse(t, fixture(t, line, line+"\n    tcb_update: standard")),
+		"":                    Baseline(false),
+	} {
+		if got := p.Verifier(nil).TCBUpdate; got != want {
+			t.Errorf("got %q, want %q", got, want)
+		}
+	}
+}

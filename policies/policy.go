@@ -140,6 +140,9 @@ func (p *Policy) Verifier(localSimRoots []*x509.Certificate) *attest.Verifier {
 	if m := p.machines[attest.TPM]; m != nil {
 		v.TPMRoots = slices.Clone(m.roots)
 	}
+	if m := p.machines[attest.TDX]; m != nil {
+		v.TCBUpdate = m.tcbUpdate
+	}
 	return v
 }
 

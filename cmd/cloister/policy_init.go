@@ -5,6 +5,7 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -44,8 +45,9 @@ func policyInitCommand() *cobra.Command {
 The measurement is the local guest bundle's, or with --release the one that its publisher
 signed, or with --evidence the one seen there. With both, the evidence must be from that release.
 Given the flags and command of "cloister run", the policy allows that job alone: every
-input is pinned by its digest, except those that --data names. What cannot be known
-here is marked FILL-IN, and the policy accepts nothing until you replace it.`,
+input is pinned by its digest, except those that --data names. A value from the environment
+or from --env-file is never written. What cannot be known here is marked FILL-IN,
+and the policy accepts nothing until you replace it.`,
 		Example: `  cloister policy init --simulate --in redact.py --in patients.csv --data patients.csv -- python3 redact.py > ci.yaml
   cloister policy init --evidence report.bin > policy.yaml
   cloister policy init --platform snp --release downloads --release-key publisher.pub > policy.yaml
@@ -82,12 +84,12 @@ func (f *policyInitFlags) run(cmd *cobra.Command, command []string) error {
 		return err
 	}
 	draft := policies.Draft{Template: f.template, Restore: f.restore, Waivers: f.waivers, Platform: job.Platform, Expires: time.Now().Add(draftLifetime)}
-	var seen *attest.Result
+	var evidence *attest.Evidence
 	if cmd.Flags().Changed("evidence") {
-		if seen, err = f.trust(cmd, job.Platform); err != nil {
+		if evidence, err = f.readEvidence(cmd, job.Platform); err != nil {
 			return err
 		}
-		draft.Platform, draft.Seen = seen.Platform, &seen.Claims
+		draft.Platform = evidence.Platform()
 	} else if job.Platform == "" {
 		return withHint(errors.New("no platform was named"), "give --simulate, --platform or --evidence")
 	}
@@ -104,6 +106,13 @@ func (f *policyInitFlags) run(cmd *cobra.Command, command []string) error {
 		if roots, err = readSimulatorRoots(cmd, f.roots, draft.Platform); err != nil {
 			return fmt.Errorf("--simulator-roots: %w", err)
 		}
+	}
+	var seen *attest.Result
+	if evidence != nil {
+		if seen, err = f.trust(cmd.Context(), evidence, roots); err != nil {
+			return err
+		}
+		draft.Seen = &seen.Claims
 	}
 	if len(command) > 0 || f.hasJob() {
 		job.Platform = draft.Platform // its bundle has the default image
@@ -124,6 +133,7 @@ func (f *policyInitFlags) run(cmd *cobra.Command, command []string) error {
 	}
 	progress.Clear()
 	draft.Data, draft.Tenants = f.data, f.broker.tenants()
+	draft.Private = f.privateVariables(job.Env)
 	if roots != nil && draft.Platform == attest.TPM {
 		draft.TPMRoot, roots = roots[0], nil
 	}
@@ -140,13 +150,26 @@ func (f *policyInitFlags) run(cmd *cobra.Command, command []string) error {
 		return err
 	}
 	if len(job.Inputs) > 0 && len(f.data) == 0 {
-		say("every input is pinned by its digest; name those that may vary with --data")
+		say("every input is pinned by its digest; name those that may vary with --data. A digest confirms a guess at a small file, so seal one that is private")
+	}
+	if len(draft.Private) > 0 {
+		say("warning: values from the environment are not written, so the policy does not pin " + show.Line(strings.Join(draft.Private, ", ")) + "; -e NAME=VALUE pins one")
 	}
 	if seen != nil && release == nil {
 		say("warning: this policy trusts what it saw; check the measurement against one that you built or were given by its publisher")
 	}
 	reviewDraft(text, seen)
 	return nil
+}
+
+// privateVariables lists those of env whose values were not typed as NAME=VALUE.
+func (f *policyInitFlags) privateVariables(env map[string]string) []string {
+	typed := map[string]bool{}
+	for _, text := range f.env {
+		name, _, hasValue := strings.Cut(text, "=")
+		typed[name] = hasValue
+	}
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(env)), func(name string) bool { return typed[name] })
 }
 
 // predict puts the local bundle into draft. A policy for hardware is often
@@ -190,8 +213,7 @@ func (f *policyInitFlags) pin(r *bundle.Release, draft *policies.Draft, cpus int
 	return err
 }
 
-// trust verifies the evidence as far as the collateral allows.
-func (f *policyInitFlags) trust(cmd *cobra.Command, platform attest.Platform) (*attest.Result, error) {
+func (f *policyInitFlags) readEvidence(cmd *cobra.Command, platform attest.Platform) (*attest.Evidence, error) {
 	evidence, err := f.read(cmd, f.evidence)
 	if err != nil {
 		return nil, err
@@ -200,7 +222,12 @@ func (f *policyInitFlags) trust(cmd *cobra.Command, platform attest.Platform) (*
 	if actual := evidence.Platform(); actual != platform && (platform != "" || actual.Simulated()) {
 		return nil, withHint(fmt.Errorf("%s is evidence from %s", inputName(f.evidence), actual), "to write a policy for it, give --platform "+string(actual))
 	}
-	result, err := f.verify(cmd.Context(), evidence, policies.Baseline(true))
+	return evidence, nil
+}
+
+// trust authenticates the evidence. roots are those that the policy will name.
+func (f *policyInitFlags) trust(ctx context.Context, evidence *attest.Evidence, roots []*x509.Certificate) (*attest.Result, error) {
+	result, err := f.verifyWith(ctx, evidence, &attest.Verifier{SimRoots: roots, TPMRoots: roots, TCBUpdate: attest.EarlyUpdate})
 	if err != nil {
 		return nil, err
 	}
@@ -210,13 +237,21 @@ func (f *policyInitFlags) trust(cmd *cobra.Command, platform attest.Platform) (*
 		return nil, &exitError{statusNo, withHint(errors.New(show.Line(refusal.Error())),
 			`no policy is written from evidence that fails verification; "cloister verify" shows the details`)}
 	}
+	for _, c := range result.Checks {
+		// The policy itself refuses without a revocation list, and does not load without a TPM's root.
+		deferred := c.Name == attest.CheckCRLPresent || c.Name == attest.CheckChain && result.Platform == attest.TPM && roots == nil
+		if c.Undecided && !deferred {
+			return nil, withHint(fmt.Errorf("the evidence could not be authenticated, so no policy is written from it (%s)", show.Line(c.Name+": "+c.Actual)),
+				`give --collateral a folder from "cloister collateral fetch", or let it be fetched`)
+		}
+	}
 	return result, nil
 }
 
 // reviewDraft tells the author what is left to do.
 func reviewDraft(text []byte, seen *attest.Result) {
 	if seen != nil && slices.ContainsFunc(seen.Checks, show.LeavesOriginOpen) {
-		say("warning: the evidence was not shown to be authentic, so anyone could have written it")
+		say("warning: the evidence was not shown to be authentic, so anyone could have written it; --simulator-roots takes the TPM's root")
 	}
 	policy, err := policies.Parse("the policy", text)
 	if err != nil {

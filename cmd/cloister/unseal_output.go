@@ -16,6 +16,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/collateral"
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/cmd/cloister/internal/show"
 	"github.com/cloister/cloister/guest/wire"
@@ -139,6 +140,9 @@ func (f *unsealFlags) judgeOutput(ctx context.Context, envelope []byte, o audit.
 		o.Brokers = []audit.Broker{broker}
 	}
 	if o.Published, err = f.output.release.guests(); err != nil {
+		return nil, "", err
+	}
+	if o.Source, err = cachedSource(collateral.Options{}); err != nil {
 		return nil, "", err
 	}
 	o.SimRoots, _ = localSimRoots() // without them, simulated evidence is refused

@@ -119,12 +119,8 @@ func attach(cmd *cobra.Command, evidence *attest.Evidence, path string) error {
 	return evidence.Attach(data)
 }
 
-// openSource returns the cache, and unless offline the vendors' services.
-func (f *evidenceFlags) openSource(offline bool) (attest.Source, error) {
-	options := collateral.Options{KDS: f.kds, PCS: f.pcs}
-	if offline {
-		options = collateral.Options{}
-	}
+// cachedSource returns this installation's cache, with the services in options behind it.
+func cachedSource(options collateral.Options) (attest.Source, error) {
 	// A reviewer with no home folder only goes without a cache.
 	if dirs, err := launcher.DefaultDirs(); err == nil {
 		options.CacheDir = dirs.Collateral()
@@ -140,7 +136,11 @@ func (f *evidenceFlags) verify(ctx context.Context, evidence *attest.Evidence, p
 // verifyWith gives a new verifier the flags' source and time, and this installation's simulator.
 func (f *evidenceFlags) verifyWith(ctx context.Context, evidence *attest.Evidence, verifier *attest.Verifier) (*attest.Result, error) {
 	if f.source == nil {
-		source, err := f.openSource(f.offline)
+		options := collateral.Options{KDS: f.kds, PCS: f.pcs}
+		if f.offline {
+			options = collateral.Options{}
+		}
+		source, err := cachedSource(options)
 		if err != nil {
 			return nil, err
 		}

@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/collateral"
 	"github.com/cloister/cloister/attest/receipt"
 	"github.com/cloister/cloister/cmd/cloister/internal/flagtext"
 	"github.com/cloister/cloister/cmd/cloister/internal/show"
@@ -137,6 +138,9 @@ func (f *verifyFlags) verifyReceipt(cmd *cobra.Command, path string, data []byte
 	o.Policy = policy
 	// An auditor needs no home folder, and a policy can name roots in place of these.
 	o.SimRoots, _ = localSimRoots()
+	if o.Source, err = cachedSource(collateral.Options{}); err != nil {
+		return err
+	}
 	verdict, err := audit.Verify(cmd.Context(), data, o)
 	if err != nil {
 		return err

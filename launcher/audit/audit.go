@@ -44,6 +44,8 @@ type Options struct {
 	At time.Time
 	// Attach may add collateral, such as a later revocation list.
 	Attach func(*attest.Evidence) error
+	// Source may have a later revocation list than the receipt's. Nil means that there is none.
+	Source attest.Source
 	// Disclosure need not be trusted.
 	Disclosure *receipt.Disclosure
 
@@ -195,7 +197,7 @@ func (a *audit) judgeEvidence(ctx context.Context) error {
 		collateralAt, policyAt = r.Time, r.Time
 	}
 	verifier := a.Policy.Verifier(a.SimRoots)
-	verifier.Now = func() time.Time { return collateralAt }
+	verifier.Source, verifier.Now = a.Source, func() time.Time { return collateralAt }
 	result, err := verifier.Verify(ctx, a.evidence)
 	if err != nil {
 		return err

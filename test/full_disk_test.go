@@ -26,9 +26,10 @@ func TestAFullDisk(t *testing.T) {
 	t.Parallel()
 	for name, script := range map[string]string{
 		"under the results": `
-echo earlier >small/big
 fails 125 'could not save "/out/big".*no space' cloister run --simulate --out small -- sh -c 'head -c 2M /dev/zero >/out/big; echo kept >/out/little'
-test "$(ls -A small | xargs) $(cat small/big small/little | xargs)" = "big little earlier kept"`,
+test "$(ls -A small | xargs) $(cat small/little)" = "little kept"
+fails 125 'no space' cloister run --simulate --out small --overwrite -- sh -c 'head -c 2M /dev/zero >/out/little'
+test "$(ls -A small | xargs) $(cat small/little)" = "little kept"`,
 
 		"under the receipt": `
 fill

@@ -43,7 +43,7 @@ func TestKept(t *testing.T) {
 	params.Cmds["keep"] = func(ts *testscript.TestScript, _ bool, args []string) {
 		id := strings.TrimSpace(ts.ReadFile("stdout"))
 		ts.Setenv(args[0], id)
-		ts.Defer(func() { _ = ts.Exec("cloister", "sandbox", "rm", id) })
+		ts.Defer(func() { _ = ts.Exec("cloister", "sandbox", "rm", "--discard", id) })
 	}
 	params.Cmds["remember"] = func(ts *testscript.TestScript, _ bool, args []string) {
 		ts.Setenv(args[0], strings.TrimSpace(ts.ReadFile("stdout")))

@@ -78,7 +78,7 @@ func (f *removeFlags) remove(ctx context.Context, flags *pflag.FlagSet, id strin
 	if errors.Is(err, launcher.ErrOverLimit) {
 		err = withHint(err, fmt.Sprintf(`trim /out with "cloister sandbox exec %s" and try again; --discard in place of --out drops it`, id))
 	} else if !delivered && !errors.Is(err, host.ErrNotFound) {
-		defer say(fmt.Sprintf(`%s is kept: "cloister sandbox rm %[1]s --discard" ends it without its results`, id))
+		err = fmt.Errorf("%w\n"+`it is kept: "cloister sandbox rm %s --discard" ends it without its results`, err, id)
 	}
 	exit, saved := f.conclude(result, err)
 	if delivered && saved {

@@ -83,6 +83,9 @@ func TestAKeptVMOutlivesItsClient(t *testing.T) {
 	}
 	_, err := first.Keep(t.Context(), vm, 169*time.Hour)
 	wantRefusal(t, err, codeTooLarge, "may keep a VM for 168h")
+	if limit, ok := errors.AsType[*host.KeepLimitError](err); !ok || limit.Longest != 168*time.Hour {
+		t.Errorf("the refusal gives the limit %v", limit)
+	}
 	id, err := first.Keep(t.Context(), vm, time.Hour)
 	check(t, err)
 	found, err := second.Find(t.Context(), id)

@@ -44,7 +44,7 @@ func treeState(root string) (sum [sha256.Size]byte) {
 		info, err := d.Info()
 		if err == nil {
 			stat := info.Sys().(*syscall.Stat_t)
-			_, err = fmt.Fprintln(hash, stat.Ino, stat.Ctim)
+			_, err = fmt.Fprintln(hash, stat.Ino, stat.Size, stat.Ctim)
 		}
 		return err
 	})

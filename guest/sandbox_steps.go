@@ -26,6 +26,8 @@ type step struct {
 	ArgsDigest string `json:"args_digest,omitempty"`
 	EnvDigest  string `json:"env_digest,omitempty"`
 	Terminal   bool   `json:"terminal,omitempty"`
+	// Entrypoint marks a pooled run's command, which waited for every copy before it.
+	Entrypoint bool `json:"entrypoint,omitempty"`
 	// Path is a command's working directory, or what was copied.
 	Path string `json:"path,omitempty"`
 	Port uint16 `json:"port,omitempty"`
@@ -50,7 +52,7 @@ type step struct {
 
 func commandStep(e wire.Exec) *step {
 	digest := func(items string) string { return fmt.Sprintf("sha256:%x", sha256.Sum256([]byte(items+"\x00"))) }
-	s := &step{Args: e.Args, Terminal: e.Terminal, Path: e.Dir}
+	s := &step{Args: e.Args, Terminal: e.Terminal, Entrypoint: e.Entrypoint, Path: e.Dir}
 	if args := strings.Join(e.Args, "\x00"); len(args) > maxStepText {
 		s.Args, s.ArgsDigest = nil, digest(args)
 	}

@@ -125,10 +125,11 @@ func (f *logVerifyFlags) run(cmd *cobra.Command, args []string) error {
 		}
 		saved = append(saved, text)
 	}
+	_, named, _ := splitBrokerKey(f.server.key) // a malformed key is reported where it is used
 	verify := func(export io.Reader, key manifest.Bytes32) error {
 		tenant, entries, err := keys.VerifyLog(export, key, saved...)
-		if err == nil && f.tenant != "" && tenant != f.tenant {
-			err = fmt.Errorf("%w: it is the log of %q, not of %q", keys.ErrBrokenLog, tenant, f.tenant)
+		if want := cmp.Or(f.tenant, named); err == nil && want != "" && tenant != want {
+			err = fmt.Errorf("%w: it is the log of %q, not of %q", keys.ErrBrokenLog, tenant, want)
 		}
 		if errors.Is(err, keys.ErrBrokenLog) {
 			return &exitError{statusNo, err}

@@ -161,7 +161,9 @@ func (f *unsealFlags) save(ctx context.Context, cmd *cobra.Command, plain *seal.
 	} else if plain.Folder && f.out == "" {
 		out = strings.TrimSuffix(out, ".tar")
 	}
-	if err := plain.Save(out, say); err != nil {
+	if err := plain.Save(out, say); errors.Is(err, seal.ErrIncomplete) {
+		return &exitError{statusNo, err}
+	} else if err != nil {
 		return hintExisting(err, out)
 	}
 	say("opened as " + out)

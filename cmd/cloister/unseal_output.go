@@ -82,10 +82,11 @@ func (f *unsealFlags) openOutput(ctx context.Context, cmd *cobra.Command, in io.
 		defer func() { _ = marked.Close() }()
 		plain.Reader, failures = marked, append(failures, `its files in out end in ".partial"`)
 	}
-	if err := f.save(ctx, cmd, plain, out); err != nil || len(failures) == 0 {
+	if err = f.save(ctx, cmd, plain, out); len(failures) == 0 || err != nil && !errors.Is(err, seal.ErrIncomplete) {
 		return err
 	}
-	return &exitError{statusNo, errors.New(show.Line("this is not the result of a job that succeeded: " + strings.Join(failures, "; ")))}
+	failed := errors.New(show.Line("this is not the result of a job that succeeded: " + strings.Join(failures, "; ")))
+	return &exitError{statusNo, errors.Join(err, failed)}
 }
 
 // decrypt opens an age file from its start, and copies what it reads of it to seen.
@@ -122,9 +123,9 @@ func (f *unsealFlags) checkOutput(ctx context.Context, cmd *cobra.Command, archi
 		return nil, refusedOutput(verdict)
 	}
 	if verdict.Simulated {
-		maker = "SIMULATED, which hides nothing from its host: " + maker
+		say("SIMULATED run: its guest hid nothing from the host")
 	}
-	say(fmt.Sprintf("its receipt holds: %s ran the manifest %.16s, and the workload %s", maker, verdict.Receipt.ManifestDigest, audit.Ending(verdict.Receipt.Exit)))
+	say(fmt.Sprintf("the receipt shows that %s ran the manifest %.16s, and that the workload %s", maker, verdict.Receipt.ManifestDigest, audit.Ending(verdict.Receipt.Exit)))
 	return verdict.Receipt.Failures, nil
 }
 
@@ -151,7 +152,7 @@ func (f *unsealFlags) judgeOutput(ctx context.Context, envelope []byte, o audit.
 		maker = "a guest that the policy allows"
 		o.Policy, err = loadPolicy(f.output.policy)
 	case o.Published != nil:
-		o.Policy, maker = policies.Baseline(true), "the guest of that release"
+		o.Policy, maker = policies.Baseline(true), "that release's guest, which takes any job,"
 	case o.Brokers != nil:
 		o.BrokersVouch, maker = true, vouched
 	default:
@@ -162,7 +163,7 @@ func (f *unsealFlags) judgeOutput(ctx context.Context, envelope []byte, o audit.
 				return v, vouched, err
 			}
 		}
-		o.Bundles, maker = localGuests(true), "this installation's guest"
+		o.Bundles, maker = localGuests(true), "this installation's guest, which takes any job,"
 		o.Policy = localPolicy(envelope, o.Bundles)
 	}
 	if err == nil {

@@ -111,7 +111,8 @@ func exampleSecrets(v document.Value, d manifest.Disclosure) []manifest.Secret {
 		if source, _ := readSecretSource(e.Value); source == localSecret {
 			s.Value = d.Commit("")
 		} else {
-			_ = s.Broker.UnmarshalText([]byte(source)) // a fault is already recorded
+			key, _, _ := strings.Cut(source, "/")
+			_ = s.Broker.UnmarshalText([]byte(key)) // a fault is already recorded
 		}
 		secrets = append(secrets, s)
 	}

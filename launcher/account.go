@@ -65,7 +65,7 @@ func (vg *verifiedGuest) account(ctx context.Context, exit wire.Exit, r *Result)
 	}
 	err := receive(ctx, exit, to, r)
 	shortfall := r.shortfall(vg.undelivered)
-	if err := errors.Join(err, to.close(err == nil && shortfall == nil, r)); err != nil {
+	if err := errors.Join(err, to.close(err == nil, shortfall == nil, r)); err != nil {
 		return fmt.Errorf("account: %w", err)
 	}
 	// What the VM used would tell of a workload whose own figures are sealed.

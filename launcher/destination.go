@@ -9,6 +9,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/launcher/internal/cache"
 )
 
@@ -34,9 +35,10 @@ func (job Job) protected() (paths []string) {
 
 // checkDestination finds out before a run that its results could not be kept, or would
 // replace what they must not. It creates nothing, so that a refused run leaves nothing.
-func (c *Client) checkDestination(job Job) error {
+// What an interrupted collection has left under the name draft does not count.
+func (c *Client) checkDestination(job Job, draft string) error {
 	dir := job.OutDir
-	if err := checkWritable(dir); err != nil || dir == "" || !isTaken(dir) {
+	if err := checkWritable(dir); err != nil || dir == "" || !isTaken(dir, draft) {
 		return err
 	} else if !job.Overwrite {
 		return fmt.Errorf("--out %q is not empty: name a new folder, or give --overwrite to replace all that it holds after a success", dir)
@@ -86,21 +88,22 @@ func holds(outer, inner string) bool {
 	return false
 }
 
-// isTaken reports whether there is anything at name but an empty folder.
-func isTaken(name string) bool {
+// isTaken reports whether there is anything at name but a folder that is empty, or has
+// only the entries in except.
+func isTaken(name string, except ...string) bool {
 	if _, err := os.Lstat(name); err != nil {
 		return false
 	}
-	entries, err := readFolder(name)
+	entries, err := readFolder(name, except)
 	return err != nil || len(entries) > 0
 }
 
-// readFolder passes over the empty folder that a new file system comes with.
-func readFolder(dir string) ([]fs.DirEntry, error) {
+// readFolder passes over except, and the empty folder that a new file system comes with.
+func readFolder(dir string, except []string) ([]fs.DirEntry, error) {
 	entries, err := os.ReadDir(dir)
 	return slices.DeleteFunc(entries, func(e fs.DirEntry) bool {
 		if e.Name() != "lost+found" || !e.IsDir() {
-			return false
+			return slices.Contains(except, e.Name())
 		}
 		found, _ := os.ReadDir(filepath.Join(dir, e.Name()))
 		return len(found) == 0
@@ -136,27 +139,35 @@ type destination struct {
 	client    *Client
 	outDir    string
 	overwrite bool
+	// draft names this guest's temporary folder in outDir. repeatable says that the guest
+	// can be asked again, so an interrupted attempt must leave nothing else there.
+	draft      string
+	repeatable bool
 
 	dir string
-	// staged says that dir is a temporary folder in outDir, which holds something already.
+	// staged says that dir is that temporary folder.
 	staged bool
 	// diverted is why dir is not outDir.
 	diverted error
 }
 
-func (p *plan) destination() *destination {
-	return &destination{client: p.Client, outDir: p.job.OutDir, overwrite: p.job.Overwrite}
+func (vg *verifiedGuest) destination() *destination {
+	return &destination{
+		client: vg.Client, outDir: vg.job.OutDir, overwrite: vg.job.Overwrite,
+		draft: draftOf(vg.keys), repeatable: vg.mode == wire.Resume && vg.command == nil,
+	}
 }
+
+func draftOf(guest wire.Keys) string { return fmt.Sprintf("%s%.4x", draftPrefix, guest.Signing[:]) }
 
 // open returns an empty folder. It looks at outDir again, which may have changed during the run.
 func (d *destination) open() (_ string, err error) {
 	if d.outDir != "" {
-		if d.staged = isTaken(d.outDir); d.staged {
-			d.dir, err = os.MkdirTemp(d.outDir, draftPrefix)
-		} else {
-			d.dir, err = d.outDir, os.MkdirAll(d.outDir, 0o700)
+		if d.dir, d.staged = d.outDir, d.repeatable || isTaken(d.outDir); d.staged {
+			d.dir = filepath.Join(d.outDir, d.draft)
+			err = removeAll(d.dir)
 		}
-		if err == nil {
+		if err = errors.Join(err, os.MkdirAll(d.dir, 0o700)); err == nil {
 			return d.dir, nil
 		}
 		d.staged, d.diverted = false, fmt.Errorf("cannot write results to %q: %w", d.outDir, withoutPath(err))
@@ -176,8 +187,21 @@ func (d *destination) open() (_ string, err error) {
 
 func stamp() string { return time.Now().Format("20060102-150405") }
 
-// close notes in r where the output is. whole says that all of it arrived, and was signed for.
-func (d *destination) close(whole bool, r *Result) error {
+// close notes in r where the output is. arrived says that the guest has signed for what it sent,
+// and all of that is saved, and whole that nothing was left out of it.
+func (d *destination) close(arrived, whole bool, r *Result) error {
+	if d.staged && !arrived && d.repeatable {
+		if os.Remove(d.dir) != nil {
+			r.SavedIn = d.dir
+			d.client.Warn(fmt.Sprintf("what has arrived is in %q, until you try again", d.dir))
+		}
+		return nil
+	} else if d.staged && !isTaken(d.outDir, d.draft) {
+		if err := errors.Join(moveEntries(d.dir, d.outDir), os.Remove(d.dir)); err != nil {
+			return err
+		}
+		d.dir = d.outDir
+	}
 	switch {
 	case d.dir == "":
 		return d.diverted
@@ -186,7 +210,7 @@ func (d *destination) close(whole bool, r *Result) error {
 			d.client.Warn(fmt.Sprintf("the workload failed, so its files in %q may be incomplete", d.dir))
 		}
 		return nil
-	case d.staged && d.overwrite && whole && r.succeeded():
+	case d.staged && d.overwrite && arrived && whole && r.succeeded():
 		return d.replace(r)
 	}
 	var occupied error
@@ -243,10 +267,10 @@ func (d *destination) moveBeside(dir, word string) string {
 }
 
 func moveEntries(from, to string, except ...string) error {
-	entries, err := readFolder(from)
+	entries, err := readFolder(from, except)
 	for _, e := range entries {
-		if err != nil || slices.Contains(except, e.Name()) {
-			continue
+		if err != nil {
+			break
 		}
 		source, target := filepath.Join(from, e.Name()), filepath.Join(to, e.Name())
 		// A folder can get another parent only while it is writable.

@@ -29,11 +29,11 @@ func TestWhatOverwriteMayReplace(t *testing.T) {
 		".": "the working directory", "..": "the working directory", "repo": "a git repository", "keys": "Cloister's keys",
 	} {
 		job.OutDir, job.Overwrite = dir, true
-		if err := client.checkDestination(job); (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), want) {
+		if err := client.checkDestination(job, ""); (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want %q", dir, err, want)
 		}
 		job.Overwrite = false
-		if err := client.checkDestination(job); (err == nil) != (want == "" && dir != "old") || err != nil && !strings.Contains(err.Error(), "--overwrite") {
+		if err := client.checkDestination(job, ""); (err == nil) != (want == "" && dir != "old") || err != nil && !strings.Contains(err.Error(), "--overwrite") {
 			t.Errorf("%s, without Overwrite: got %v", dir, err)
 		}
 	}
@@ -55,11 +55,11 @@ func TestOnlyASuccessReplacesEarlierOutput(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Chdir(t.TempDir())
 			makeFiles(t, "out/old")
-			d := &destination{client: &Client{Warn: func(string) {}}, outDir: "out", overwrite: c.overwrite}
+			d := &destination{client: &Client{Warn: func(string) {}}, outDir: "out", draft: draftPrefix + "1", overwrite: c.overwrite}
 			dir, err := d.open()
 			check(t, err)
 			makeFiles(t, filepath.Join(dir, "new"))
-			err = d.close(c.whole, &c.result)
+			err = d.close(true, c.whole, &c.result)
 			beside, _ := filepath.Glob("out.*/*")
 			if (err == nil) != c.overwrite || !slices.Equal(list(t, "out"), []string{c.inside}) || filepath.Base(strings.Join(beside, "")) != filepath.Base(c.beside) {
 				t.Errorf("got %v, with %q inside and %q beside", err, list(t, "out"), beside)
@@ -79,7 +79,23 @@ func TestOutputIsSavedElsewhereIfItsFolderIsGone(t *testing.T) {
 	check(t, err)
 	makeFiles(t, filepath.Join(dir, "new"))
 	var r Result
-	if err := d.close(true, &r); err == nil || filepath.Dir(r.SavedIn) != filepath.Join("state", "unclaimed") {
+	if err := d.close(true, true, &r); err == nil || filepath.Dir(r.SavedIn) != filepath.Join("state", "unclaimed") {
 		t.Errorf("got %v, and the output in %q", err, r.SavedIn)
+	}
+}
+
+func TestAnInterruptedCollectionCanBeRepeated(t *testing.T) {
+	t.Chdir(t.TempDir())
+	client, draft := &Client{Warn: func(string) {}}, draftPrefix+"1"
+	for _, name := range []string{"half", "whole"} {
+		check(t, client.checkDestination(Job{OutDir: "out"}, draft))
+		d := &destination{client: client, outDir: "out", draft: draft, repeatable: true}
+		dir, err := d.open()
+		check(t, err)
+		makeFiles(t, filepath.Join(dir, name))
+		check(t, d.close(name == "whole", true, new(Result)))
+	}
+	if got := list(t, "out"); !slices.Equal(got, []string{"whole"}) {
+		t.Errorf("got %q", got)
 	}
 }

@@ -129,7 +129,7 @@ func (c *Client) reopen(ctx context.Context, id string, asSandbox bool, job Job,
 	if err != nil {
 		return nil, err
 	}
-	if err := c.checkDestination(p.job); err != nil {
+	if err := c.checkDestination(p.job, draftOf(t.Guest)); err != nil {
 		return nil, err
 	}
 	// The ticket stays whatever the answer: a runner has no such VM for a wrong token either.

@@ -66,7 +66,7 @@ func Run(ctx context.Context, job Job) (*Result, error) { return new(Client).Run
 func (c *Client) Run(ctx context.Context, job Job) (*Result, error) {
 	r, err := c.place(ctx, &job)
 	if err == nil {
-		err = c.checkDestination(job)
+		err = c.checkDestination(job, "")
 	}
 	if err == nil {
 		err = c.spread(ctx, job, r, func(c *Client) error { return c.runWarm(ctx, job, r) })

@@ -127,7 +127,7 @@ func (s *Sandbox) Finish(ctx context.Context, to Collection) (*Result, error) {
 	r := new(s.result)
 	job := to.job()
 	job.Recipients, job.Protected = s.vg.manifest.Recipients, s.vg.job.protected()
-	err := s.vg.checkDestination(job)
+	err := s.vg.checkDestination(job, draftOf(s.vg.keys))
 	if err == nil {
 		err = s.finish(ctx, job, to.Force, r)
 	}

@@ -304,7 +304,7 @@ func TestMCPWithSealedOutput(t *testing.T) {
 
 	id := m.must("create_sandbox").Sandbox
 	m.must("write_file", "sandbox", id, "path", "job.sh", "content", "cat /run/secrets/records | tee copy")
-	if r := m.must("run_command", "sandbox", id, "command", "sh job.sh"); r.Outcome != "sealed" || r.Stdout != "" {
+	if r := m.must("run_command", "sandbox", id, "command", "sh job.sh"); r.Outcome != "withheld" || r.Stdout != "" {
 		t.Errorf("a command gave %s", r.text)
 	}
 	id = m.must("create_sandbox", "checkpoint", m.must("checkpoint_sandbox", "sandbox", id).Checkpoint, "secrets", []string{}).Sandbox

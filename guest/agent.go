@@ -89,6 +89,7 @@ type agent struct {
 	signing    ed25519.PrivateKey
 	encryption hpke.PrivateKey
 	public     wire.Keys
+	clock      clock
 	// greeting counts the connections that are being attested.
 	greeting atomic.Int32
 }

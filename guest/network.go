@@ -32,7 +32,7 @@ func runEgressStage() { egress.RunStage() }
 // openNetwork gives the workload its way out, if the manifest has one, and logs its
 // attempts in any case. The activity log is complete once stop has returned.
 func (s *session) openNetwork(spec *confine.Spec) (stop func(), err error) {
-	network, err := egress.New(s.manifest, s.released.headers, scratchDir, s.dialHost, &s.activity)
+	network, err := egress.New(s.manifest, s.released.headers, scratchDir, s.dialHost, s.clock.now, &s.activity)
 	if err != nil {
 		return nil, err
 	}

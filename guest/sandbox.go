@@ -107,6 +107,7 @@ func (b *sandbox) serve(stream net.Conn, conn *wire.Conn) error {
 	if err := conn.Receive(&r); err != nil {
 		return err
 	}
+	b.first.clock.raise(r.Time)
 	if r.Finish {
 		return b.finish(conn, r)
 	} else if r.Expiry != nil {

@@ -51,6 +51,7 @@ func (s *session) receiveSecrets() error {
 		if err != nil {
 			return err
 		}
+		s.clock.raise(opened.Time)
 		got.heritage.keep(s.manifest, challenge.Broker, opened.Secrets, grants)
 		got.pinned = got.pinned || opened.PinnedCommand
 		got.varied = got.varied || opened.VariedInput

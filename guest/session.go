@@ -69,6 +69,7 @@ func (a *agent) admit(secure *tls.Conn, conn *wire.Conn) (*session, error) {
 	if !ed25519.PublicKey(s.manifest.Owner[:]).Equal(state.PeerCertificates[0].PublicKey) {
 		return nil, refuse("this connection does not hold the manifest's owner key")
 	}
+	a.clock.raise(s.job.Time)
 	if s.job.Mode == wire.Resume {
 		return s, nil
 	}

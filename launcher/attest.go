@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"hash"
+	"time"
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/guest/wire"
@@ -133,5 +134,6 @@ func (vg *verifiedGuest) introduce(ctx context.Context) (err error) {
 	if job.Receipt, err = vg.receiptRequest(ctx); err != nil {
 		return err
 	}
+	job.Time = time.Now().UTC()
 	return vg.conn.Send(&job)
 }

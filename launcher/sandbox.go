@@ -172,6 +172,7 @@ func (s *Sandbox) call(job Job, request wire.Request) (*verifiedGuest, error) {
 		return nil, errSandboxGone
 	}
 	call := s.vg.on(stream, job)
+	request.Time = time.Now().UTC()
 	if err := call.conn.Send(&request); err != nil {
 		call.vm.Destroy()
 		return nil, err

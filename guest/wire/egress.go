@@ -12,6 +12,9 @@ import (
 // one Reach. After Reached, the host sends the upstream's bytes as they are. The
 // agent sends chunks, each after its 16-bit length. An empty chunk says that no
 // more will be sent, and the end of the stream that no more will be read either.
+//
+// The proxy asks the agent in the same way. After Reached, the agent first gives it
+// the time at which to judge a certificate, as 64 bits of Unix milliseconds.
 
 // A Destination is a name or an address, with a port.
 type Destination struct {

@@ -1,6 +1,10 @@
 package wire
 
-import "github.com/cloister/cloister/attest/manifest"
+import (
+	"time"
+
+	"github.com/cloister/cloister/attest/manifest"
+)
 
 // Failure is the agent's last word when it cannot or will not go on.
 type Failure struct {
@@ -33,6 +37,8 @@ type Job struct {
 	OwnerShare manifest.Bytes32 `json:"owner_share,omitzero"`
 	// Size is the terminal's, if the manifest asks for one.
 	Size Resize `json:"size"`
+	// Time is by the owner's clock. The agent judges certificates no earlier.
+	Time time.Time `json:"time,omitzero"`
 }
 
 // A Mode says what a connection is for. The zero value runs the workload to its

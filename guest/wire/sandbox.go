@@ -1,6 +1,10 @@
 package wire
 
-import "github.com/cloister/cloister/attest/manifest"
+import (
+	"time"
+
+	"github.com/cloister/cloister/attest/manifest"
+)
 
 // In a sandbox, the owner's connection carries yamux once the agent has said
 // Started. The owner opens a stream for each Request, which then goes on:
@@ -35,6 +39,8 @@ type Request struct {
 	// WantOutput goes with Finish, and so does Force, which takes what fits of /out.
 	WantOutput bool `json:"want_output,omitempty"`
 	Force      bool `json:"force,omitempty"`
+	// Time is as in a Job, and goes with any request.
+	Time time.Time `json:"time,omitzero"`
 }
 
 // Exec is a further command.

@@ -17,6 +17,7 @@ import (
 	"fmt"
 	"net"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -41,12 +42,13 @@ type Network struct {
 
 // New prepares a network. secrets holds the values of the manifest's credentials,
 // and dialHost opens a stream to the host. Packages wait for their check in spoolDir.
-func New(m *manifest.Manifest, secrets map[string][]byte, spoolDir string, dialHost func() (net.Conn, error), log *activity.Recorder) (*Network, error) {
+// Upstreams' certificates are judged as of now.
+func New(m *manifest.Manifest, secrets map[string][]byte, spoolDir string, dialHost func() (net.Conn, error), now func() time.Time, log *activity.Recorder) (*Network, error) {
 	config, err := proxy.NewConfig(m, secrets)
 	if err != nil {
 		return nil, err
 	}
-	n := &Network{config: config, uplink: newUplink(m, dialHost, log), log: log}
+	n := &Network{config: config, uplink: newUplink(m, dialHost, now, log), log: log}
 	for range config.SpoolFiles() {
 		fd, err := unix.Open(spoolDir, unix.O_TMPFILE|unix.O_RDWR|unix.O_CLOEXEC, 0o600)
 		if err != nil {

@@ -4,6 +4,7 @@ package egress
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
@@ -24,15 +25,16 @@ const lastWords = 5 * time.Second
 type uplink struct {
 	rules            []manifest.Egress
 	dialHost         func() (net.Conn, error)
+	now              func() time.Time
 	log              *activity.Recorder
 	upload, download allowance
 	// slots bounds the agent's memory, of which each stream may hold a megabyte.
 	slots chan struct{}
 }
 
-func newUplink(m *manifest.Manifest, dialHost func() (net.Conn, error), log *activity.Recorder) *uplink {
+func newUplink(m *manifest.Manifest, dialHost func() (net.Conn, error), now func() time.Time, log *activity.Recorder) *uplink {
 	return &uplink{
-		rules: m.Destinations(), dialHost: dialHost, log: log,
+		rules: m.Destinations(), dialHost: dialHost, now: now, log: log,
 		upload:   allowance{limit: m.Network.MaxUpload, verb: "send to", flag: "--max-upload"},
 		download: allowance{limit: m.Network.MaxDownload, verb: "receive from", flag: "--max-download"},
 		slots:    make(chan struct{}, min(max(m.Limits.Memory>>23, 32), 256)),
@@ -101,6 +103,7 @@ func (u *uplink) carry(ctx context.Context, local net.Conn, sent func()) {
 	if _, _ = local.Write(reach); wire.Reach(reach[0]) != wire.Reached {
 		return
 	}
+	_ = binary.Write(local, binary.BigEndian, u.now().UnixMilli()) // relay notices a proxy that is gone
 	up.from, down.from = local, stream
 	relay(local, stream, up, down, sent)
 	u.log.Connect(activity.Connection{To: to.String(), HostVisible: rules[0].HostVisible, Count: 1, Sent: up.count, Received: down.count})

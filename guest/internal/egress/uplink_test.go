@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/cloister/cloister/attest/activity"
 	"github.com/cloister/cloister/attest/manifest"
@@ -28,17 +29,18 @@ func TestUplink(t *testing.T) {
 			_ = far.Close()
 		}()
 		return near, nil
-	}, &log)
+	}, func() time.Time { return time.UnixMilli(7) }, &log)
 	requests, err := net.Listen("unix", filepath.Join(t.TempDir(), "s"))
 	if err != nil {
 		t.Fatal(err)
 	}
 	stop := u.serve(requests)
+	const now = "\x00\x00\x00\x00\x00\x00\x00\x07"
 	for _, step := range []struct {
 		host  string
 		reach wire.Reach
 		data  string
-	}{{"b.test", wire.NotListed, ""}, {"a.test", wire.Reached, "0123456789"}, {"a.test", wire.Reached, "01234"}, {"a.test", wire.CapMet, ""}} {
+	}{{"b.test", wire.NotListed, ""}, {"a.test", wire.Reached, now + "0123456789"}, {"a.test", wire.Reached, now + "01234"}, {"a.test", wire.CapMet, ""}} {
 		conn, err := net.Dial("unix", requests.Addr().String())
 		if err != nil {
 			t.Fatal(err)
@@ -77,7 +79,7 @@ func TestUplinkCountsWhatNobodyReads(t *testing.T) {
 			_ = far.Close()
 		}()
 		return halfClosing{near}, nil
-	}, &log)
+	}, func() time.Time { return time.UnixMilli(7) }, &log)
 	proxy, local := net.Pipe()
 	go func() {
 		_, _ = proxy.Write(wire.Destination{Host: "a.test", Port: 443}.Append(nil))

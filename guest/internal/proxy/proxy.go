@@ -5,6 +5,7 @@
 package proxy
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
@@ -182,11 +183,12 @@ func destinationFlag(to wire.Destination) string {
 	return allowFlag(e)
 }
 
-// dial connects to an upstream, through the agent and the host.
-func (p *Proxy) dial(to wire.Destination) (net.Conn, error) {
+// dial connects to an upstream, through the agent and the host. It also returns the
+// agent's time, which the host cannot put back as it can this process's.
+func (p *Proxy) dial(to wire.Destination) (_ net.Conn, now time.Time, _ error) {
 	conn, err := p.dialAgent()
 	if err != nil {
-		return nil, err
+		return nil, now, err
 	}
 	var reach [1]byte
 	if _, err := conn.Write(to.Append(nil)); err == nil {
@@ -195,10 +197,13 @@ func (p *Proxy) dial(to wire.Destination) (net.Conn, error) {
 	rule, flag := "the host could not connect", ""
 	switch wire.Reach(reach[0]) {
 	case wire.Reached:
-		return conn, nil
+		var millis int64
+		if binary.Read(conn, binary.BigEndian, &millis) == nil {
+			return conn, time.UnixMilli(millis), nil
+		}
 	case wire.CapMet:
 		_ = conn.Close()
-		return nil, &denial{tried: "connect to " + to.String(), rule: "the run's byte cap is met"} // the agent has logged it
+		return nil, now, &denial{tried: "connect to " + to.String(), rule: "the run's byte cap is met"} // the agent has logged it
 	case wire.NotListed:
 		rule = "the host's list does not allow it"
 	case wire.NotPublic:
@@ -209,7 +214,7 @@ func (p *Proxy) dial(to wire.Destination) (net.Conn, error) {
 		rule = "the host's upstream proxy refused, or could not be reached"
 	}
 	_ = conn.Close()
-	return nil, p.deny("connect to "+to.String(), rule, flag)
+	return nil, now, p.deny("connect to "+to.String(), rule, flag)
 }
 
 func isDenial(err error) bool {

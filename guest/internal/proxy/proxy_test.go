@@ -7,6 +7,7 @@ import (
 	"context"
 	"crypto/tls"
 	"crypto/x509"
+	"encoding/binary"
 	"fmt"
 	"io"
 	"net"
@@ -17,8 +18,10 @@ import (
 	"net/textproto"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"testing/iotest"
+	"time"
 
 	"github.com/cloister/cloister/attest/activity"
 	"github.com/cloister/cloister/attest/manifest"
@@ -37,6 +40,11 @@ func must[T any](value T, err error) T {
 // start returns the client of a workload that may reach example.com, with a
 // credential, and www.example.com. handler plays both.
 func start(t *testing.T, h2 bool, handler http.HandlerFunc) (*http.Client, *activity.Recorder) {
+	return startAt(t, time.Now, h2, handler)
+}
+
+// startAt is start, for an agent whose time is now.
+func startAt(t *testing.T, now func() time.Time, h2 bool, handler http.HandlerFunc) (*http.Client, *activity.Recorder) {
 	server := httptest.NewUnstartedServer(handler)
 	server.EnableHTTP2 = h2
 	server.StartTLS()
@@ -50,7 +58,7 @@ func start(t *testing.T, h2 bool, handler http.HandlerFunc) (*http.Client, *acti
 		upstream, err := net.Dial("tcp", server.Listener.Addr().String())
 		go func() {
 			must(wire.ReadDestination(far))
-			must(far.Write([]byte{byte(wire.Reached)}))
+			must(far.Write(binary.BigEndian.AppendUint64([]byte{byte(wire.Reached)}, uint64(now().UnixMilli()))))
 			go func() { _, _ = io.Copy(upstream, far); _ = upstream.Close() }()
 			_, _ = io.Copy(far, upstream)
 			_ = far.Close()
@@ -212,5 +220,21 @@ func TestASuggestedRuleShowsWhetherTheHostSeesIt(t *testing.T) {
 		if got := destinationFlag(destination(to)); got != "--allow "+want {
 			t.Errorf("for %s: %s", to, got)
 		}
+	}
+}
+
+// The second connection could resume the first one's session, and see no certificate.
+func TestCertificatesAreJudgedAtTheAgentsTime(t *testing.T) {
+	var years, requests atomic.Int32
+	client, _ := startAt(t, func() time.Time { return time.Now().AddDate(int(years.Load()), 0, 0) }, false, func(w http.ResponseWriter, _ *http.Request) {
+		requests.Add(1)
+		w.Header().Set("Connection", "close")
+	})
+	if seen := everything(t, client, "https://example.com/"); !strings.Contains(seen, "200 OK") {
+		t.Errorf("today: %s", seen)
+	}
+	years.Store(500)
+	if seen := everything(t, client, "https://example.com/"); !strings.Contains(seen, "certificate has expired") || requests.Load() != 1 {
+		t.Errorf("later, after %d requests: %s", requests.Load(), seen)
 	}
 }

@@ -17,7 +17,7 @@ import (
 
 // relay carries raw TCP. It connects at once, since many servers speak first.
 func (p *Proxy) relay(conn *net.TCPConn, to target, heard func()) {
-	upstream, err := p.dial(to.Destination)
+	upstream, _, err := p.dial(to.Destination)
 	if err != nil {
 		reset(conn)
 		return

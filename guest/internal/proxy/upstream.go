@@ -54,7 +54,10 @@ func trustedRoots(extra [][]byte) *x509.CertPool {
 
 func (u *upstream) transport(protocols ...string) *http.Transport {
 	return &http.Transport{
-		DialContext: func(_ context.Context, _, address string) (net.Conn, error) { return u.dial(destination(address)) },
+		DialContext: func(_ context.Context, _, address string) (net.Conn, error) {
+			conn, _, err := u.dial(destination(address))
+			return conn, err
+		},
 		DialTLSContext: func(ctx context.Context, _, address string) (net.Conn, error) {
 			return u.dialTLS(ctx, destination(address), protocols)
 		},
@@ -72,12 +75,15 @@ func destination(address string) wire.Destination {
 }
 
 func (u *upstream) dialTLS(ctx context.Context, to wire.Destination, protocols []string) (net.Conn, error) {
-	raw, err := u.dial(to)
+	raw, now, err := u.dial(to)
 	if err != nil {
 		return nil, err
 	}
-	conn := tls.Client(readAhead{raw, bufio.NewReaderSize(raw, bufferSize)},
-		&tls.Config{ServerName: to.Host, RootCAs: u.roots(), NextProtos: protocols, ClientSessionCache: u.sessions})
+	began := time.Now()
+	conn := tls.Client(readAhead{raw, bufio.NewReaderSize(raw, bufferSize)}, &tls.Config{
+		ServerName: to.Host, RootCAs: u.roots(), NextProtos: protocols, ClientSessionCache: u.sessions,
+		Time: func() time.Time { return now.Add(time.Since(began)) },
+	})
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
 	if err = conn.HandshakeContext(ctx); err == nil {

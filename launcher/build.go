@@ -87,7 +87,8 @@ func (c *Client) BuildImage(ctx context.Context, b Build) (*Built, error) {
 	} else if b.Network.Packages.Pip != nil {
 		return built, errors.New("the gate's terms would do nothing, since there are no requirements")
 	}
-	store := &image.Store{Dir: c.Dirs.Images(), Progress: c.Progress, Warn: c.Warn}
+	// Without Warn, what a tag once named is not taken for the base.
+	store := &image.Store{Dir: c.Dirs.Images(), Progress: c.Progress}
 	base, err := c.baseImage(ctx, store, b.From)
 	if err != nil {
 		return built, err
@@ -95,6 +96,7 @@ func (c *Client) BuildImage(ctx context.Context, b Build) (*Built, error) {
 	if b.From != "" {
 		job.Image = base.RootHash.String() // a tag could move meanwhile
 	}
+	store.Warn = c.Warn
 	built.Disk, err = store.Extend(ctx, base, x)
 	return built, err
 }

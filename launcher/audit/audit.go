@@ -87,6 +87,7 @@ func Verify(ctx context.Context, envelope []byte, o Options) (*Verdict, error) {
 		a.judgeArchive()
 		a.judgeLater()
 		a.judgeOutcome()
+		a.noteAttributes()
 		a.noteLimits()
 		return err
 	})

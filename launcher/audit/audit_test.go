@@ -68,8 +68,9 @@ func newRun(t *testing.T, platform attest.Platform, changes ...func(*manifest.Ma
 	var list receipt.Listing
 	check(wire.Walk(r.Out, wire.Listing(&list, func(wire.Entry, io.Reader) error { return nil })))
 	digestOf := func(name string) string {
-		digest, _, _, err := Input{Path: r.path(name)}.digest()
-		return must(digest, err)
+		var found reading
+		check(wire.Walk(r.path(name), found.visitor()))
+		return found.tree.Sum()
 	}
 
 	d := make(manifest.Disclosure)
@@ -235,7 +236,9 @@ func TestAnInputCannotHideAFileFromItsDigest(t *testing.T) {
 	dir, d := t.TempDir(), make(manifest.Disclosure)
 	deepest := filepath.Join(dir, strings.Repeat("d/", 128))
 	check(os.MkdirAll(deepest, 0o700))
-	digest, _, _, err := Input{Path: dir}.digest()
+	var found reading
+	err := wire.Walk(dir, found.visitor())
+	digest := found.tree.Sum()
 	judge := func() string {
 		a := &audit{Options: Options{Inputs: []Input{{dir, "src"}}}, openings: d}
 		a.manifest = &manifest.Manifest{Inputs: []manifest.Input{{Name: d.Commit("src"), Content: d.Commit(digest)}}}

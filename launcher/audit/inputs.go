@@ -2,46 +2,13 @@ package audit
 
 import (
 	"fmt"
-	"io"
-	"io/fs"
 	"maps"
 	"os"
-	"path"
-	"path/filepath"
-	"runtime"
 	"slices"
 	"strings"
 
 	"github.com/cloister/cloister/attest/manifest"
-	"github.com/cloister/cloister/guest/wire"
 )
-
-// An Input is a file or folder, as it was given to the run: a sealed one unopened.
-type Input struct {
-	Path string
-	// Name is the path that it had below /sandbox.
-	Name string
-}
-
-const hasExecuteBits = runtime.GOOS != "windows"
-
-// digest also lists what lies too deep for any run to be given it, and so is not covered.
-func (in Input) digest() (digest string, executable bool, beyond []string, err error) {
-	var tree manifest.Tree
-	err = wire.Walk(in.Path, wire.Digesting(&tree, func(e wire.Entry, _ io.Reader) error {
-		executable = executable || e.Path == "." && e.Kind == manifest.Executable
-		if e.Kind == wire.Skipped && !isContentless(filepath.Join(in.Path, e.Path)) {
-			beyond = append(beyond, path.Join(in.Name, e.Path))
-		}
-		return nil
-	}))
-	return tree.Sum(), executable, beyond, err
-}
-
-func isContentless(name string) bool {
-	info, err := os.Lstat(name)
-	return err == nil && info.Mode()&(fs.ModeSocket|fs.ModeNamedPipe|fs.ModeDevice) != 0
-}
 
 const sandboxDir = "/sandbox/"
 
@@ -59,6 +26,8 @@ type used struct {
 	digest string
 	// executable is nil if the receipt does not say.
 	executable *bool
+	// keptBack are the paths in a folder that the run's owner says it left out as secrets.
+	keptBack []string
 }
 
 // usedInputs returns those of the manifest, or of a pooled run, by name.
@@ -69,9 +38,15 @@ func (a *audit) usedInputs() (all map[string]used, faults []string, shown bool) 
 		digest, opened := a.openings.Open(in.Content)
 		if !named || !opened {
 			return nil, nil, false
-		} else if all[name] = (used{digest, &in.Executable}); in.IsSealed() {
-			all[name] = used{digest: digest}
 		}
+		u := used{digest: digest}
+		if !in.IsSealed() {
+			u.executable = &in.Executable
+		}
+		if paths := a.openings[in.KeptBack].Value; len(paths) > 0 && len(paths) <= 64<<10 {
+			u.keptBack = strings.Split(string(paths), "\x00")
+		}
+		all[name] = u
 	}
 	puts, pooled := a.pooledInputs()
 	if pooled && !allShown(a.steps) {
@@ -97,26 +72,25 @@ func (a *audit) judgeInputs() error {
 		a.withheld(check, "the inputs' names and digests", askForDisclosure)
 		return nil
 	}
-	for _, in := range a.Inputs {
-		digest, executable, beyond, err := in.digest()
-		if err != nil {
-			return fmt.Errorf("input %q: %w", in.Path, err)
-		}
-		for _, name := range beyond {
-			faults = append(faults, fmt.Sprintf("%.200q is extra: its path is too long or too deep for a run", name))
-		}
-		want, ok := unseen[in.Name]
-		delete(unseen, in.Name)
+	given := sources(a.Inputs)
+	for _, in := range given {
+		want, ok := unseen[in.name]
+		delete(unseen, in.name)
 		switch {
-		case slices.ContainsFunc(a.Inputs, func(other Input) bool { return other.Name != in.Name && overlap(other.Name, in.Name) }):
+		case slices.ContainsFunc(given, func(other *source) bool { return other.name != in.name && overlap(other.name, in.name) }):
 			// No manifest's inputs overlap, but a pooled run's copies could.
-			faults = append(faults, fmt.Sprintf("%q overlaps another input", in.Name))
+			faults = append(faults, fmt.Sprintf("%q overlaps another input", in.name))
 		case !ok:
-			faults = append(faults, fmt.Sprintf("%q is extra", in.Name))
-		case digest != want.digest:
-			faults = append(faults, fmt.Sprintf("%q is changed", in.Name))
-		case want.executable != nil && executable != *want.executable && hasExecuteBits:
-			faults = append(faults, fmt.Sprintf("%q has another execute bit", in.Name))
+			if _, err := os.Stat(in.Path); err != nil {
+				return fmt.Errorf("input %q: %w", in.Path, err)
+			}
+			faults = append(faults, fmt.Sprintf("%q is extra", in.name))
+		default:
+			more, err := a.compare(in, want)
+			if err != nil {
+				return fmt.Errorf("input %q: %w", in.Path, err)
+			}
+			faults = append(faults, more...)
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(unseen)) {
@@ -125,4 +99,15 @@ func (a *audit) judgeInputs() error {
 	a.check(check, "the run's inputs, and no other", "every input is the same", faults,
 		"the inputs are not those of the run", "give every input with --in, as PATH:NAME if it had another name in the run")
 	return nil
+}
+
+// noteAttributes is for a run that was made without the policy that now judges it.
+func (a *audit) noteAttributes() {
+	chosen := slices.ContainsFunc(a.manifest.Inputs, func(in manifest.Input) bool { return in.Attributes != manifest.Commitment{} })
+	for _, r := range a.records.found {
+		chosen = chosen && (r == nil || !r.FixedAttributes)
+	}
+	if chosen && a.Policy.Restricts() {
+		a.note("the job's owner chose the times and permission bits of the inputs, which a run under this policy would have fixed")
+	}
 }

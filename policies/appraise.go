@@ -36,6 +36,9 @@ type Expect struct {
 	Job *Job
 	// Time decides whether the policy has expired, and how old packages were. Zero means now.
 	Time time.Time
+	// Started is when a past job's owner says that it began. Its packages must have been
+	// old enough then too, so a claim can only make the verdict stricter.
+	Started time.Time
 }
 
 const (
@@ -48,7 +51,7 @@ const (
 // An appraisal gathers checks.
 type appraisal struct {
 	Verdict
-	at time.Time // Expect.Time
+	at, started time.Time // Expect.Time and Expect.Started
 }
 
 // add records a check. reason says in a few words what its failure means.
@@ -99,7 +102,7 @@ func (p *Policy) appraiseMachine(r *attest.Result, want Expect) *appraisal {
 	a := &appraisal{Verdict: Verdict{
 		Genuine: r.Genuine, Simulated: r.Simulated || r.Platform.Simulated(), Platform: r.Platform, Claims: r.Claims, Policy: p.id,
 	}}
-	a.at = want.Time
+	a.at, a.started = want.Time, want.Started
 	m := p.machines[r.Platform]
 	p.judgePlatform(a, want.Platform)
 	a.judgeAuthenticity(r, m != nil && m.allows(allowMissingCRL))
@@ -219,7 +222,11 @@ const termPrefix = "manifest_"
 
 func (a *appraisal) judgeTerms(t *terms.Terms, job Job) {
 	if t != nil {
-		a.addFindings(termPrefix, t.Judge(job.Manifest, job.Disclosure, cmp.Or(a.at, time.Now())), `change the job, or ask the policy's author to allow this under "manifest"`)
+		at := cmp.Or(a.at, time.Now())
+		if !a.started.IsZero() && a.started.Before(at) {
+			at = a.started
+		}
+		a.addFindings(termPrefix, t.Judge(job.Manifest, job.Disclosure, at), `change the job, or ask the policy's author to allow this under "manifest"`)
 	}
 }
 

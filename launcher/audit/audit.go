@@ -204,7 +204,7 @@ func (a *audit) judgeEvidence(ctx context.Context) error {
 		return err
 	}
 	reportData := receipt.ReportData(a.key)
-	a.verdict = a.Policy.Appraise(result, policies.Expect{ReportData: reportData[:], HostData: a.Manifest, Job: new(a.job()), Time: policyAt})
+	a.verdict = a.Policy.Appraise(result, policies.Expect{ReportData: reportData[:], HostData: a.Manifest, Job: new(a.job()), Time: policyAt, Started: a.receipt.FromOwner.Time})
 	for i, c := range a.verdict.Checks {
 		if c.Name == attest.CheckChain && !c.OK && result.Simulated {
 			a.verdict.Checks[i].Hint = `to trust the runner's simulator, put what "cloister serve roots" prints there under "simulator_roots" in a policy`

@@ -73,7 +73,7 @@ func (a *audit) compare(in *source, want used) (faults []string, err error) {
 		return nil, err
 	}
 	for _, line := range in.Explain(omitted, nil) {
-		a.note("not compared, as the run did not get it: " + line)
+		a.note("as in the run, " + line)
 	}
 	// An owner who may choose the data, and not the code, could else drop any of it.
 	for _, o := range omitted {

@@ -57,7 +57,7 @@ c = http.client.HTTPSConnection("expired.test"); c.request("GET", sys.argv[1]); 
 	fetch("/the-owner-knows", "", false, append([]string{"run"}, job...)...)
 	fetch("/a-broker-knows", slowJob, false, slices.Concat([]string{"run", "--secret", "T=@" + savedFile(t, []byte(canary)), "--credential", "T=expired.test"}, job)...)
 
-	created, err := cloister(slowJob, append([]string{"sandbox", "create"}, job...)...).Output()
+	created, err := cloister(slowJob+slowRequest, append([]string{"sandbox", "create"}, job...)...).Output()
 	check(t, err)
 	id := strings.TrimSpace(string(created))
 	t.Cleanup(func() { _ = cloister("", "sandbox", "rm", "--discard", id).Run() })

@@ -52,7 +52,7 @@ func (a *agent) admit(secure *tls.Conn, conn *wire.Conn) (*session, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := conn.Send(&wire.Hello{Keys: a.public, Evidence: evidence}); err != nil {
+	if err := conn.Send(&wire.Hello{Version: wire.OwnerVersion, Keys: a.public, Evidence: evidence}); err != nil {
 		return nil, err
 	}
 

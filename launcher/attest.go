@@ -77,6 +77,9 @@ func (peer *peer) verify(ctx context.Context, r *Result) (*verifiedGuest, error)
 	if err != nil {
 		return nil, fmt.Errorf("verify: %w", err)
 	}
+	if peer.hello.Version != wire.OwnerVersion {
+		return nil, errors.New("the guest's agent is of another release than this program: use the program that came with it")
+	}
 	if err := vg.introduce(ctx); err != nil {
 		return nil, fmt.Errorf("send the manifest: %w", err)
 	}

@@ -78,7 +78,7 @@ func runTaken(t *testing.T, job launcher.Job, then func(takenGuest)) (*launcher.
 		evidence, _ := authority.Attest(sim.Guest{Platform: spec.Platform, Measurement: measurement.Digest, HostData: spec.Manifest[:]}, reportData)
 		conn := wire.NewConn(secure)
 		var sent wire.Job
-		if errors.Join(conn.Send(&wire.Hello{Keys: keys, Evidence: evidence}), conn.Receive(&sent), conn.Receive(new(wire.Begin)), conn.Send(new(wire.Started))) == nil {
+		if errors.Join(conn.Send(&wire.Hello{Version: wire.OwnerVersion, Keys: keys, Evidence: evidence}), conn.Receive(&sent), conn.Receive(new(wire.Begin)), conn.Send(new(wire.Started))) == nil {
 			then(takenGuest{conn, key, sent.Manifest})
 		}
 	}}

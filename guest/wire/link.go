@@ -14,8 +14,9 @@ import (
 // host speaks first: it opens a stream for each owner's connection. The agent opens a stream for
 // each request of its own, and names the service in its first byte.
 
-// Version is that of every exchange in this package.
-const Version = 2
+// Version is that of the exchanges between agent and host. A runner serves every
+// release that has the same.
+const Version = 1
 
 // Ready opens the link. The host learns nothing from it but that the guest is up.
 type Ready struct {

@@ -17,9 +17,13 @@ type Failure struct {
 
 func (f *Failure) Error() string { return f.Message }
 
+// OwnerVersion is that of the exchanges between agent and owner.
+const OwnerVersion = 2
+
 // Hello is the agent's first word to an owner.
 type Hello struct {
-	Keys Keys `json:"keys"`
+	Version int  `json:"version"`
+	Keys    Keys `json:"keys"`
 	// Evidence is a report or quote whose report data is Keys.BindChannel.
 	Evidence []byte `json:"evidence"`
 }

@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/cloister/cloister/guest/wire"
@@ -19,16 +20,18 @@ const draftPrefix = ".cloister-tmp-"
 func (job Job) wantsOutput() bool { return job.OutDir != "" || !job.Discard }
 
 // protected returns the absolute paths that job's results must never replace.
-func (job Job) protected() (paths []string) {
+func (job Job) protected() []string {
 	names := slices.Clone(job.Protected)
 	for _, in := range job.Inputs {
 		names = append(names, in.Path)
 	}
-	for _, name := range names {
-		if abs, err := filepath.Abs(name); err == nil && name != "" {
-			paths = append(paths, abs)
+	// An image's path may be followed by a colon and a tag.
+	for end := len(job.Image); end > 0; end = strings.LastIndexByte(job.Image[:end], ':') {
+		if _, err := os.Lstat(job.Image[:end]); err == nil {
+			names = append(names, job.Image[:end])
 		}
 	}
+	paths := absolute(names...)
 	slices.Sort(paths)
 	return slices.Compact(paths)
 }
@@ -37,7 +40,7 @@ func (job Job) protected() (paths []string) {
 // replace what they must not. It creates nothing, so that a refused run leaves nothing.
 // What an interrupted collection has left under the name draft does not count.
 func (c *Client) checkDestination(job Job, draft string) error {
-	dir := job.OutDir
+	dir := withoutClimbs(job.OutDir)
 	if err := checkWritable(dir); err != nil || dir == "" || !isTaken(dir, draft) {
 		return err
 	} else if !job.Overwrite {
@@ -68,24 +71,6 @@ func CheckReplaceable(name string, protected []string) error {
 		}
 	}
 	return nil
-}
-
-// holds reports whether inner is outer or lies below it, as it is spelled or as its links lead.
-func holds(outer, inner string) bool {
-	want, err := os.Stat(outer)
-	if err != nil {
-		return false
-	}
-	spelled, _ := filepath.Abs(inner)
-	resolved, _ := filepath.EvalSymlinks(spelled)
-	for _, name := range []string{spelled, resolved} {
-		for below := ""; name != below; name, below = filepath.Dir(name), name {
-			if info, err := os.Stat(name); err == nil && os.SameFile(info, want) {
-				return true
-			}
-		}
-	}
-	return false
 }
 
 // isTaken reports whether there is anything at name but a folder that is empty, or has
@@ -153,7 +138,7 @@ type destination struct {
 
 func (vg *verifiedGuest) destination() *destination {
 	return &destination{
-		client: vg.Client, outDir: vg.job.OutDir, overwrite: vg.job.Overwrite,
+		client: vg.Client, outDir: withoutClimbs(vg.job.OutDir), overwrite: vg.job.Overwrite,
 		draft: draftOf(vg.keys), repeatable: vg.mode == wire.Resume && vg.command == nil,
 	}
 }

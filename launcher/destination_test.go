@@ -99,3 +99,19 @@ func TestAnInterruptedCollectionCanBeRepeated(t *testing.T) {
 		t.Errorf("got %q", got)
 	}
 }
+
+func TestOverwriteFindsWhatAJobReadsHoweverItIsSpelled(t *testing.T) {
+	top := t.TempDir()
+	t.Chdir(top)
+	makeFiles(t, "disk/project/job", "disk/data/rows", "disk/images/app.tar", "disk/old/file")
+	check(t, os.Symlink("disk/project", "project"))
+	t.Chdir(filepath.Join(top, "project")) // as a shell does, this keeps the link in $PWD
+	client := &Client{Dirs: Dirs{State: t.TempDir(), Cache: t.TempDir()}}
+	job := Job{Inputs: []Input{{Path: "../data"}}, Image: "../images/app.tar:app:v2", Overwrite: true}
+	for dir, refused := range map[string]bool{"../data": true, top + "/disk/data": true, top + "/project/../data": true, "../images": true, "../old": false} {
+		job.OutDir = dir
+		if err := client.checkDestination(job, ""); (err != nil) != refused || refused && !strings.Contains(err.Error(), "which the job reads") {
+			t.Errorf("%s: got %v", dir, err)
+		}
+	}
+}

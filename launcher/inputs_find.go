@@ -94,15 +94,6 @@ func (p *plan) sources() ([]*source, error) {
 // secretFiles adds the state folder, which holds the keys of every kept sandbox.
 func (c *Client) secretFiles() []string { return append(slices.Clone(c.SecretFiles), c.Dirs.State) }
 
-func absolute(names []string) (all []string) {
-	for _, name := range names {
-		if abs, err := filepath.Abs(name); err == nil && name != "" {
-			all = append(all, abs)
-		}
-	}
-	return all
-}
-
 // vet is seal.Vet for what is to be sent, and says what is left out of that.
 func (c *Client) vet(files pick.Source, naming func(at string) string, visit func(wire.Entry)) (omitted []pick.Omission, err error) {
 	err = seal.Vet(files.Path, func(v wire.Visitor) (err error) {

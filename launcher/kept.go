@@ -167,7 +167,7 @@ func (vg *verifiedGuest) keep(ctx context.Context, r *Result, tell func(*wire.Ex
 	now := time.Now().UTC().Truncate(time.Second)
 	t := ticket{
 		Version: ticketVersion, Manifest: vg.encoded, Disclosure: vg.disclosure, OwnerSeed: manifest.Bytes32(vg.owner.Seed()),
-		Guest: vg.keys, Policy: vg.policy, Choices: vg.choices, SecretFiles: absolute(vg.SecretFiles), Result: r,
+		Guest: vg.keys, Policy: vg.policy, Choices: vg.choices, SecretFiles: absolute(vg.SecretFiles...), Result: r,
 		Kept: Kept{
 			ID: hex.EncodeToString(raw), Sandbox: vg.mode == wire.Sandbox, Platform: vg.job.Platform, Simulated: vg.job.Platform.Simulated(),
 			Command: vg.job.Command, Labels: vg.job.Labels, Created: now, Protected: vg.job.protected(), Runner: vg.RunnerName,

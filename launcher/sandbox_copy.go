@@ -76,6 +76,7 @@ func (s *Sandbox) CopyOver(ctx context.Context, from, to string) error {
 }
 
 func (s *Sandbox) get(ctx context.Context, from, to string, merge bool) error {
+	to = withoutClimbs(to)
 	dir, name := filepath.Dir(to), filepath.Base(to)
 	if info, err := os.Stat(to); err == nil && info.IsDir() || to != "" && os.IsPathSeparator(to[len(to)-1]) {
 		if dir, name = to, path.Base(from); !filepath.IsLocal(name) {

@@ -109,23 +109,19 @@ func (f *runFlags) launch(ctx context.Context, command []string, start starter) 
 
 // namedFiles lists the files that the command reads.
 func (f *runFlags) namedFiles() []string {
-	names := []string{f.image}
+	names := secretFiles(f.cmd.Flags(), f.file)
 	f.cmd.Flags().VisitAll(func(flag *pflag.Flag) {
 		values := []string{flag.Value.String()}
 		if list, ok := flag.Value.(pflag.SliceValue); ok {
 			values = list.GetSlice()
 		}
-		if kind, _ := pflag.UnquoteUsage(flag); (kind == "FILE" || flag.Name == "host") && !slices.Contains([]string{"receipt", "disclosure", "report"}, flag.Name) {
+		if kind, _ := pflag.UnquoteUsage(flag); kind == "FILE" && !slices.Contains([]string{"receipt", "disclosure", "report"}, flag.Name) {
 			names = append(names, values...)
 		}
 	})
 	for _, text := range f.inputs {
 		in, _ := flagtext.Input(text) // a fault is reported with the job's others
 		names = append(names, in.Path)
-	}
-	for _, text := range f.secrets {
-		_, file, _ := strings.Cut(text, "=@")
-		names = append(names, file)
 	}
 	return slices.DeleteFunc(names, func(name string) bool { return !exists(name) })
 }

@@ -59,7 +59,33 @@ func (c *Client) checkDestination(job Job, draft string) error {
 			return fmt.Errorf("--overwrite would remove all that %q holds, and that includes %s: give --out a folder of its own", dir, kept[1])
 		}
 	}
+	for _, stream := range []any{job.Stdin, job.Stdout, job.Stderr} {
+		if name := findStream(dir, stream); name != "" {
+			return fmt.Errorf("--overwrite would remove %q, which is the job's stdin, stdout or stderr: put it beside --out", name)
+		}
+	}
 	return CheckReplaceable(dir, job.protected())
+}
+
+// findStream returns the name that stream has below dir, if it is a file there.
+func findStream(dir string, stream any) (found string) {
+	file, ok := stream.(interface{ Stat() (fs.FileInfo, error) })
+	if !ok {
+		return ""
+	}
+	want, err := file.Stat()
+	if err != nil || !want.Mode().IsRegular() {
+		return ""
+	}
+	// The slash is for a dir that is a link.
+	_ = filepath.Walk(dir+"/", func(name string, info fs.FileInfo, _ error) error {
+		if os.SameFile(info, want) {
+			found = name
+			return fs.SkipAll
+		}
+		return nil
+	})
+	return found
 }
 
 // CheckReplaceable fails if to replace the file or folder name would change one of those

@@ -115,3 +115,21 @@ func TestOverwriteFindsWhatAJobReadsHoweverItIsSpelled(t *testing.T) {
 		}
 	}
 }
+
+func TestOverwriteRemovesNoFileThatIsAStream(t *testing.T) {
+	t.Chdir(t.TempDir())
+	makeFiles(t, "out/logs/run.txt", "other/file")
+	check(t, os.Symlink("out", "link"))
+	file, err := os.Open("out/logs/run.txt")
+	check(t, err)
+	defer func() { _ = file.Close() }()
+	client := &Client{Dirs: Dirs{State: t.TempDir(), Cache: t.TempDir()}}
+	for _, job := range []Job{{Stdin: file}, {Stdout: file}, {Stderr: file}} {
+		for dir, refused := range map[string]bool{"out": true, "link": true, "other": false} {
+			job.OutDir, job.Overwrite = dir, true
+			if err := client.checkDestination(job, ""); (err != nil) != refused || refused && !strings.Contains(err.Error(), "run.txt") {
+				t.Errorf("%s: got %v", dir, err)
+			}
+		}
+	}
+}

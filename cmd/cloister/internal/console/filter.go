@@ -16,10 +16,12 @@ import (
 // control. Any other gets every byte.
 type Streams struct{ Stdout, Stderr Stream }
 
-// A Stream has its file's Fd, by which the launcher keeps sealed output from a terminal.
+// A Stream has its file's Fd, by which the launcher keeps sealed output from a terminal,
+// and its Stat, by which it keeps results from replacing the file.
 type Stream interface {
 	io.Writer
 	Fd() uintptr
+	Stat() (os.FileInfo, error)
 }
 
 // NewStreams returns streams that the caller must Flush.
@@ -28,7 +30,7 @@ func NewStreams() Streams {
 		if !term.IsTerminal(int(f.Fd())) {
 			return f
 		}
-		return &filter{to: f, fd: f.Fd()}
+		return &filter{to: f, file: f}
 	}
 	return Streams{guard(os.Stdout), guard(os.Stderr)}
 }
@@ -56,12 +58,14 @@ const (
 // Cloister's, or past the end of this process.
 type filter struct {
 	to    io.Writer
-	fd    uintptr
+	file  *os.File
 	held  []byte // the start of a character or a sequence
 	style style
 }
 
-func (f *filter) Fd() uintptr { return f.fd }
+func (f *filter) Fd() uintptr { return f.file.Fd() }
+
+func (f *filter) Stat() (os.FileInfo, error) { return f.file.Stat() }
 
 func (f *filter) Write(p []byte) (int, error) {
 	if err := f.pass(p, false); err != nil {

@@ -150,6 +150,8 @@ type destination struct {
 	client    *Client
 	outDir    string
 	overwrite bool
+	// protected are the job's inputs and the other files that it reads.
+	protected []string
 	// draft names this guest's temporary folder in outDir. repeatable says that the guest
 	// can be asked again, so an interrupted attempt must leave nothing else there.
 	draft      string
@@ -164,7 +166,7 @@ type destination struct {
 
 func (vg *verifiedGuest) destination() *destination {
 	return &destination{
-		client: vg.Client, outDir: withoutClimbs(vg.job.OutDir), overwrite: vg.job.Overwrite,
+		client: vg.Client, outDir: withoutClimbs(vg.job.OutDir), overwrite: vg.job.Overwrite, protected: vg.job.protected(),
 		draft: draftOf(vg.keys), repeatable: vg.mode == wire.Resume && vg.command == nil,
 	}
 }
@@ -184,7 +186,8 @@ func (d *destination) open() (_ string, err error) {
 		d.staged, d.diverted = false, fmt.Errorf("cannot write results to %q: %w", d.outDir, withoutPath(err))
 	}
 	pattern := "cloister-out-" + stamp() + "-"
-	if d.client.Unclaimed != "" {
+	// Inside an input it would change that digest, and be sent to the next job.
+	if d.client.Unclaimed != "" && !slices.ContainsFunc(d.protected, func(input string) bool { return holds(input, d.client.Unclaimed) }) {
 		if d.dir, err = os.MkdirTemp(d.client.Unclaimed, pattern); err == nil {
 			return d.dir, nil
 		}

@@ -133,3 +133,16 @@ func TestOverwriteRemovesNoFileThatIsAStream(t *testing.T) {
 		}
 	}
 }
+
+func TestUnclaimedOutputIsNotPutInAnInput(t *testing.T) {
+	state := t.TempDir()
+	t.Chdir(t.TempDir())
+	makeFiles(t, "data/rows")
+	for input, want := range map[string]string{".": filepath.Join(state, "unclaimed"), "data": "."} {
+		var vg verifiedGuest
+		vg.plan = &plan{Client: &Client{Unclaimed: ".", Dirs: Dirs{State: state}}, job: Job{Inputs: []Input{{Path: input}}}}
+		if dir, err := vg.destination().open(); err != nil || filepath.Dir(dir) != want {
+			t.Errorf("with the input %q, got %q and %v", input, dir, err)
+		}
+	}
+}

@@ -63,6 +63,8 @@ func (vg *verifiedGuest) account(ctx context.Context, exit wire.Exit, r *Result)
 	if len(vg.manifest.Recipients) > 0 {
 		receive = vg.accountSealed
 	}
+	done := to.takeTurn(ctx)
+	defer done()
 	err := receive(ctx, exit, to, r)
 	shortfall := r.shortfall(vg.undelivered)
 	if err := errors.Join(err, to.close(err == nil, shortfall == nil, r)); err != nil {

@@ -1,6 +1,8 @@
 package launcher
 
 import (
+	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -172,6 +174,24 @@ func (vg *verifiedGuest) destination() *destination {
 }
 
 func draftOf(guest wire.Keys) string { return fmt.Sprintf("%s%.4x", draftPrefix, guest.Signing[:]) }
+
+// takeTurn waits for any other run that is delivering to outDir. Both would find it empty,
+// or one would remove what the other is writing. Call done after close.
+func (d *destination) takeTurn(ctx context.Context) (done func()) {
+	done = func() {}
+	// Where there can be no lock, to deliver without one is better than not to.
+	locks := filepath.Join(d.client.Dirs.Cache, "locks")
+	if d.outDir == "" || os.MkdirAll(d.outDir, 0o700) != nil || os.MkdirAll(locks, 0o700) != nil {
+		return done
+	}
+	resolved, _ := filepath.EvalSymlinks(filepath.Join(absolute(d.outDir)...))
+	// A lock's file is never removed, so folders share 256 of them.
+	name := filepath.Join(locks, fmt.Sprintf("out-%02x", sha256.Sum256([]byte(resolved))[0]))
+	if unlock, err := cache.Lock(ctx, name, func() { d.client.Progress("waiting for another run's results", 0, 0) }); err == nil {
+		return unlock
+	}
+	return done
+}
 
 // open returns an empty folder. It looks at outDir again, which may have changed during the run.
 func (d *destination) open() (_ string, err error) {

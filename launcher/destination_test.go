@@ -6,7 +6,9 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
+	"time"
 )
 
 // makeFiles makes each file, with its folders, in the working directory.
@@ -144,5 +146,27 @@ func TestUnclaimedOutputIsNotPutInAnInput(t *testing.T) {
 		if dir, err := vg.destination().open(); err != nil || filepath.Dir(dir) != want {
 			t.Errorf("with the input %q, got %q and %v", input, dir, err)
 		}
+	}
+}
+
+func TestTwoRunsDeliverToOneFolderInTurn(t *testing.T) {
+	t.Chdir(t.TempDir())
+	client := &Client{Warn: func(string) {}, Progress: func(string, int64, int64) {}, Dirs: Dirs{Cache: t.TempDir()}}
+	var runs sync.WaitGroup
+	for _, name := range []string{"a", "b"} {
+		runs.Go(func() {
+			d := &destination{client: client, outDir: "out", draft: draftPrefix + name}
+			defer d.takeTurn(t.Context())()
+			dir, err := d.open()
+			time.Sleep(200 * time.Millisecond) // a large file has no name until it is whole
+			if err := errors.Join(err, os.WriteFile(filepath.Join(dir, name), nil, 0o600)); err != nil {
+				t.Error(err)
+			}
+			_ = d.close(true, true, new(Result)) // which fails for the second
+		})
+	}
+	runs.Wait()
+	if beside, _ := filepath.Glob("out.failed-*/*"); len(list(t, "out")) != 1 || len(beside) != 1 {
+		t.Errorf("got %q inside and %q beside", list(t, "out"), beside)
 	}
 }

@@ -83,6 +83,10 @@ func (f *jobFlags) fitFile() {
 	if flags.Lookup("detach") != nil && !f.detaches() {
 		f.file.Drop("ttl")
 	}
+	// The file's author agreed to empty the file's own folder, and no other.
+	if out, own := flags.Lookup("out"), f.file.Get("out"); out != nil && out.Changed && own != "" && absolute(out.Value.String()) != absolute(own) {
+		f.file.Drop("overwrite")
+	}
 	if f.simulate && hardware != "" && !flags.Changed("platform") {
 		f.platform = "sim-" + hardware
 		f.file.Drop("platform")

@@ -216,3 +216,12 @@ func TestFaultsOfAJobFile(t *testing.T) {
 		}
 	}
 }
+
+func TestAJobFileOverwritesOnlyItsOwnFolder(t *testing.T) {
+	for args, want := range map[string]bool{"": true, "--out job/result": true, "--out stray": false, "--out stray --overwrite": true} {
+		inProject(t, "version: 1\ncommand: id\nout: result\noverwrite: true")
+		if _, job, err := configured(t, strings.Fields(args)...); err != nil || job.Overwrite != want {
+			t.Errorf("with %q, Overwrite is %t; error: %v", args, job.Overwrite, err)
+		}
+	}
+}

@@ -111,6 +111,11 @@ func (f *mcpWrapFlags) ask(ctx context.Context, command []string) (*mcp.Review, 
 	if f.review && f.approve != "" {
 		return nil, errors.New("give --review first, and --approve once you have read it")
 	}
+	command, err := f.configure(command)
+	if err != nil {
+		return nil, err
+	}
+	f.receipt, f.disclosure = "", "" // a review writes none, so a session's is not in its way
 	job, err := f.runJob(command)
 	if err != nil {
 		return nil, err

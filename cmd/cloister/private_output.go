@@ -5,7 +5,7 @@ import (
 	"os"
 )
 
-// makePrivate is called before a token is written to w. A shell makes the file of
+// makePrivate is called before a token or a report is written to w. A shell makes the file of
 // "> FILE" readable by everyone. One that has content is a log, and is left as it is.
 func makePrivate(w io.Writer) {
 	f, ok := w.(*os.File)

@@ -77,7 +77,12 @@ func writeReport(name string, result *launcher.Result) error {
 	if stream := ownStream(name); stream != nil && err == nil {
 		_, err = stream.Write(report.Bytes())
 	} else if err == nil {
-		err = os.WriteFile(name, report.Bytes(), 0o600)
+		var file *os.File
+		if file, err = os.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600); err == nil {
+			makePrivate(file) // an earlier report may not have been
+			_, err = file.Write(report.Bytes())
+			err = errors.Join(err, file.Close())
+		}
 	}
 	if err != nil {
 		return fmt.Errorf("--report: %w", err)

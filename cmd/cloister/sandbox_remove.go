@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
@@ -60,7 +61,9 @@ func (f *removeFlags) remove(ctx context.Context, flags *pflag.FlagSet, id strin
 		return client.Remove(ctx, id)
 	}
 	state, err := client.State(ctx, id)
-	if errors.Is(err, host.ErrNotFound) && !f.named() {
+	// One with no output ends at its ttl. Any other that is not found has lost its results, or
+	// still has them: a runner says the same to a wrong token.
+	if kept, _ := client.Find(id); errors.Is(err, host.ErrNotFound) && !f.named() && kept.HasExpired() && time.Now().Before(kept.KeptUntil) {
 		return client.Remove(ctx, id)
 	} else if state == host.Paused {
 		_ = client.Resume(ctx, id) // or else Open says that it is paused
@@ -77,7 +80,9 @@ func (f *removeFlags) remove(ctx context.Context, flags *pflag.FlagSet, id strin
 	delivered := err == nil || errors.Is(err, launcher.ErrIncomplete)
 	if errors.Is(err, launcher.ErrOverLimit) {
 		err = withHint(err, fmt.Sprintf(`trim /out with "cloister sandbox exec %s" and try again; --discard in place of --out drops it`, id))
-	} else if !delivered && !errors.Is(err, host.ErrNotFound) {
+	} else if errors.Is(err, host.ErrNotFound) {
+		err = withHint(err, fmt.Sprintf(`no results were saved; "cloister sandbox rm %s --discard" forgets the id`, id))
+	} else if !delivered {
 		err = fmt.Errorf("%w\n"+`it is kept: "cloister sandbox rm %s --discard" ends it without its results`, err, id)
 	}
 	exit, saved := f.conclude(result, err)

@@ -38,11 +38,8 @@ func (f *resultFlags) checkReport(protected []string) error {
 		return fmt.Errorf("--report: %w", err)
 	}
 	defer func() { _ = file.Close() }()
-	var earlier struct {
-		Version int
-		Phases  *launcher.Phases `json:"phases_ms"`
-	}
-	if info.Size() > 0 && (info.Size() > maxReport || json.NewDecoder(file).Decode(&earlier) != nil || earlier.Phases == nil) {
+	var earlier struct{ Outcome launcher.Outcome }
+	if info.Size() > 0 && (info.Size() > maxReport || json.NewDecoder(file).Decode(&earlier) != nil || earlier.Outcome == "") {
 		return fmt.Errorf("--report %s exists, and is not an earlier report: name another file", name)
 	}
 	return nil

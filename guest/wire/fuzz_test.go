@@ -23,7 +23,7 @@ import (
 // Frames take exactly their own bytes, and a message that was read is sent on unchanged.
 func FuzzFrames(f *testing.F) {
 	messages := []Message{
-		&Failure{Message: "no", Refused: true}, &Ready{Version}, &Hello{Keys{Encryption: []byte{1}}, []byte{2}},
+		&Failure{Message: "no", Refused: true}, &Ready{Version}, &Hello{OwnerVersion, Keys{Encryption: []byte{1}}, []byte{2}},
 		&Job{Manifest: []byte("{}"), Disclosure: manifest.Disclosure{{1}: {}}, Mode: Sandbox, Receipt: &ReceiptRequest{Collateral: [][]byte{{1}}}},
 		&Challenge{}, &Evidence{[]byte{1}}, &Release{[]byte{1}, []byte{2}, SignedRecord{Payload: []byte{3}}}, &Started{}, &Signal{9}, &Resize{24, 80},
 		&Exit{Outcome: Exited, Activity: activity.Log{Denials: []activity.Denial{{Count: 1}}}}, &Account{Receipt: []byte(`{"a":1}`)},

@@ -18,6 +18,9 @@ import (
 //
 // After Checkpoint the agent sends the ciphertext as Stdout, and then Checkpointed.
 
+// MaxRequests bounds those that a sandbox has in progress, over all of its owner's connections.
+const MaxRequests = 256
+
 // Finished is the outcome of a sandbox, whose commands each have their own.
 const Finished Outcome = "finished"
 

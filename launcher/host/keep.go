@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"time"
+
+	"github.com/cloister/cloister/guest/wire"
 )
 
 // A Keeper is a Runner whose VMs can outlive the client that launched them.
@@ -32,3 +34,10 @@ func (e *KeepLimitError) Error() string {
 
 // ErrNotFound means that a Keeper has no such VM for this caller.
 var ErrNotFound = errors.New("the runner has no such VM: it has ended, or its time ran out")
+
+// MaxConnections bounds those of one VM. It leaves room to refuse a command, or to
+// collect results, while each of a sandbox's requests has a connection of its own.
+const MaxConnections = wire.MaxRequests + 16
+
+// ErrCrowded means that a VM takes no further connection until one has ended.
+var ErrCrowded = errors.New("the sandbox has all the commands, copies and connections that it can have at once: 256, or fewer with under 512M of memory")

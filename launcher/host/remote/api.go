@@ -22,10 +22,10 @@ import (
 const (
 	streamProtocol = "cloister-stream/1"
 	receivedHeader = "Cloister-Received"
+	// addressHeader is the client's own end of the connection, as the client sees it.
+	addressHeader = "Cloister-Address"
 	// holdStream carries nothing. A VM that is not kept lives as long as it does.
 	holdStream = "hold"
-	// maxStreams bounds the streams of one VM.
-	maxStreams = 32
 	maxMessage = 256 << 10
 
 	// requestTimeout bounds a request, or in an upload the time without progress.
@@ -146,6 +146,7 @@ const (
 	codeForbidden       code = "forbidden"
 	codeNotFound        code = "not_found"
 	codePaused          code = "paused"
+	codeCrowded         code = "crowded"
 	codeMissing         code = "missing_files"
 	// codeBusy may pass when other VMs have ended, and codeTooLarge never will.
 	codeBusy     code = "busy"
@@ -162,6 +163,7 @@ var statuses = map[code]int{
 	codeNotFound: http.StatusNotFound, codeMissing: http.StatusConflict, codeBusy: http.StatusServiceUnavailable,
 	codeTooLarge: http.StatusUnprocessableEntity, codeLater: http.StatusTooManyRequests, codeStopping: http.StatusServiceUnavailable,
 	codeDied: http.StatusBadGateway, codeFailed: http.StatusInternalServerError, codePaused: http.StatusConflict,
+	codeCrowded: http.StatusServiceUnavailable,
 }
 
 // A refusal is the body of every answer that is not a success.

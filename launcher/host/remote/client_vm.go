@@ -9,6 +9,7 @@ import (
 	"maps"
 	"net"
 	"net/http"
+	"net/http/httptrace"
 	"os"
 	"strconv"
 	"sync"
@@ -103,18 +104,20 @@ func (v *remoteVM) open(ctx context.Context, name string) (*resume.Stream, error
 	}
 	v.streams[s] = false
 	v.mu.Unlock()
-	lost, err := v.connect(ctx, s, http.MethodPut, path)
+	current, err := v.connect(ctx, s, http.MethodPut, path)
 	go func() {
-		for again := err; again == nil; {
-			began := time.Now()
-			if <-lost; s.Err() != nil {
-				break
+		for current != nil {
+			began, last := time.Now(), current
+			if <-last.lost; s.Err() != nil {
+				current = nil
+			} else {
+				v.note(s, true)
+				time.Sleep(100*time.Millisecond - time.Since(began)) // a runner that only hangs up is not hammered
+				if current, _ = v.connect(context.Background(), s, http.MethodPost, path); current != nil {
+					v.note(s, false)
+				}
 			}
-			v.note(s, true)
-			time.Sleep(100*time.Millisecond - time.Since(began)) // a runner that only hangs up is not hammered
-			if lost, again = v.connect(context.Background(), s, http.MethodPost, path); again == nil {
-				v.note(s, false)
-			}
+			go func() { _ = last.ReadWriteCloser.Close() }() // TLS may wait to say goodbye
 		}
 		v.mu.Lock()
 		defer v.mu.Unlock()
@@ -123,8 +126,17 @@ func (v *remoteVM) open(ctx context.Context, name string) (*resume.Stream, error
 	return s, err
 }
 
+// An attachment stays open until the next is made, or its stream has ended. A runner on
+// this machine would take an earlier close for the end of this process.
+type attachment struct {
+	io.ReadWriteCloser
+	lost <-chan struct{}
+}
+
+func (*attachment) Close() error { return nil }
+
 // connect tries for as long as s waits, and ends s if it fails.
-func (v *remoteVM) connect(ctx context.Context, s *resume.Stream, method, path string) (lost <-chan struct{}, err error) {
+func (v *remoteVM) connect(ctx context.Context, s *resume.Stream, method, path string) (made *attachment, err error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	go func() {
@@ -137,7 +149,7 @@ func (v *remoteVM) connect(ctx context.Context, s *resume.Stream, method, path s
 	for s.Err() == nil {
 		hasty := v.hasty.Load()
 		err = persist(ctx, patience(maxGrace, hasty), func() (err error) {
-			lost, err = v.attach(ctx, s, method, path)
+			made, err = v.attach(ctx, s, method, path)
 			return err
 		})
 		// If the workload has started meanwhile, it is worth the whole grace time.
@@ -145,7 +157,7 @@ func (v *remoteVM) connect(ctx context.Context, s *resume.Stream, method, path s
 			break
 		}
 	}
-	if lost == nil {
+	if made == nil {
 		// A runner that hangs up on a request has not ended the stream.
 		if ordinary(err) {
 			err = errors.New(err.Error())
@@ -153,10 +165,10 @@ func (v *remoteVM) connect(ctx context.Context, s *resume.Stream, method, path s
 		s.Fail(err)
 		return nil, s.Err()
 	}
-	return lost, nil
+	return made, nil
 }
 
-func (v *remoteVM) attach(ctx context.Context, s *resume.Stream, method, path string) (<-chan struct{}, error) {
+func (v *remoteVM) attach(ctx context.Context, s *resume.Stream, method, path string) (*attachment, error) {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout/3)
 	defer cancel()
 	ours := s.Detach()
@@ -164,6 +176,9 @@ func (v *remoteVM) attach(ctx context.Context, s *resume.Stream, method, path st
 	request.Header.Set("Connection", "Upgrade")
 	request.Header.Set("Upgrade", streamProtocol)
 	request.Header.Set(receivedHeader, strconv.FormatUint(ours, 10))
+	request = request.WithContext(httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{
+		GotConn: func(got httptrace.GotConnInfo) { request.Header.Set(addressHeader, got.Conn.LocalAddr().String()) },
+	}))
 	response, err := v.client.send(request, http.StatusSwitchingProtocols)
 	if err != nil {
 		return nil, err
@@ -174,11 +189,12 @@ func (v *remoteVM) attach(ctx context.Context, s *resume.Stream, method, path st
 		_ = response.Body.Close()
 		return nil, refuse(codeFailed, "%v", resume.ErrProtocol)
 	}
-	lost, err := s.Attach(link, ours, theirs)
-	if err != nil {
+	made := &attachment{ReadWriteCloser: link}
+	if made.lost, err = s.Attach(made, ours, theirs); err != nil {
+		_ = link.Close()
 		return nil, refuse(codeFailed, "%v", err)
 	}
-	return lost, nil
+	return made, nil
 }
 
 // note tells of the first stream that is lost, and of the last that is back.

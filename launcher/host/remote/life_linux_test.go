@@ -137,12 +137,12 @@ func TestAVMsConnectionsAreBounded(t *testing.T) {
 	s := newSite(t)
 	vm := launch(t, s.client(), newSpec(t))
 	var last net.Conn
-	for range maxStreams - 1 {
+	for range host.MaxConnections {
 		last = dial(t, vm)
 		check(t, echo(last, "x"))
 	}
 	_, err := vm.Dial()
-	wantRefusal(t, err, codeBusy, "32 connections")
+	wantRefusal(t, err, codeCrowded, "at once: 256")
 	check(t, last.Close())
 	eventually(t, "there is room again", func() bool { _, err := vm.Dial(); return err == nil })
 }

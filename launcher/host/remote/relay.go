@@ -8,10 +8,12 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/netip"
 	"strconv"
 	"sync/atomic"
 	"time"
 
+	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/launcher/host"
 	"github.com/cloister/cloister/launcher/host/remote/internal/resume"
 )
@@ -45,11 +47,21 @@ func (s *Server) attach(w http.ResponseWriter, r *http.Request, c caller) error 
 	// From here on the client learns of a fault by losing the connection.
 	if err == nil && buffered.Reader.Buffered() == 0 {
 		_ = conn.SetDeadline(time.Time{}) // the stream has heartbeats
-		_, _ = st.Attach(conn, ours, theirs)
+		var link io.ReadWriteCloser = conn
+		if s.private() || isDirect(r) {
+			link = resume.Direct{ReadWriteCloser: conn}
+		}
+		_, _ = st.Attach(link, ours, theirs)
 	} else {
 		_ = conn.Close()
 	}
 	return nil
+}
+
+// isDirect reports whether r comes from this machine, and not through a tunnel or a proxy.
+func isDirect(r *http.Request) bool {
+	peer, err := netip.ParseAddrPort(r.RemoteAddr)
+	return err == nil && peer.Addr().IsLoopback() && r.Header.Get(addressHeader) == r.RemoteAddr
 }
 
 // stream finds the one that r names, or for a PUT opens it.
@@ -60,7 +72,7 @@ func (s *Server) stream(r *http.Request, c caller) (*stream, error) {
 	if st := c.account.streams[id]; st != nil && st.token == c.token && st.Err() == nil {
 		return st, nil
 	} else if st != nil || r.Method != http.MethodPut {
-		return nil, refuse(codeNotFound, "the runner has given up the connection, or was restarted")
+		return nil, refuse(codeNotFound, "the runner has given up the connection, after its grace time or to make room for another, or was restarted")
 	}
 	v, err := c.find(r)
 	if err != nil {
@@ -91,15 +103,9 @@ func (s *Server) stream(r *http.Request, c caller) (*stream, error) {
 }
 
 func (s *Server) checkStream(c caller, v *vm, id streamID) error {
-	open := 0
-	for other := range c.account.streams {
-		if other.vm == id.vm {
-			open++
-		}
-	}
 	// Streams outlast their VM while they have something to deliver.
-	if open >= maxStreams || len(c.account.streams) >= maxStreams*(len(c.account.vms)+1) {
-		return refuse(codeBusy, "a VM may have %d connections at once", maxStreams)
+	if c.account.makeRoom(id.vm) >= host.MaxConnections || len(c.account.streams) >= host.MaxConnections*(len(c.account.vms)+1) {
+		return refuse(codeCrowded, "%v", host.ErrCrowded)
 	} else if id.stream == holdStream {
 		return nil
 	} else if !idPattern().MatchString(id.stream) {
@@ -110,6 +116,26 @@ func (s *Server) checkStream(c caller, v *vm, id streamID) error {
 		return errPaused
 	}
 	return err
+}
+
+// makeRoom counts a VM's streams. If they would keep a newcomer out of a sandbox, it first
+// gives up the one whose client has been away for longest, which may have been killed.
+func (a *account) makeRoom(vm string) (open int) {
+	var oldest *stream
+	var longest time.Duration
+	for id, st := range a.streams {
+		if id.vm != vm || id.stream == holdStream || st.Err() != nil {
+			continue
+		}
+		if open++; st.Away() > longest {
+			oldest, longest = st, st.Away()
+		}
+	}
+	if open < wire.MaxRequests || oldest == nil {
+		return open
+	}
+	oldest.Fail(resume.ErrLost)
+	return open - 1
 }
 
 func (s *Server) hold(ctx context.Context, v *vm, st *stream) {
@@ -143,7 +169,9 @@ func (s *Server) relay(ctx context.Context, v *vm, st *stream) {
 	}
 	guest, err := v.guest.Dial()
 	if err != nil {
-		explain()
+		if explain(); errors.Is(err, host.ErrCrowded) {
+			st.CloseWith(err.Error())
+		}
 		_ = st.Close()
 		return
 	}

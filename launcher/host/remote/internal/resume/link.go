@@ -25,6 +25,10 @@ const (
 // ErrProtocol means that the other end broke the rules.
 var ErrProtocol = errors.New("the other end broke the protocol")
 
+// A Direct connection has no network or proxy in it, and a peer that closes it only
+// after it has attached another. So if it breaks, the peer's process has ended.
+type Direct struct{ io.ReadWriteCloser }
+
 // A link is the time of one connection.
 type link struct {
 	conn io.ReadWriteCloser
@@ -34,6 +38,8 @@ type link struct {
 	beat       bool
 	// answer says that the other end has closed, and is to hear that that arrived.
 	answer, ended bool
+	// final says that the connection is Direct, and that the other end has taken it up.
+	final bool
 }
 
 // Detach drops the connection, if any, and returns how many bytes have arrived.
@@ -63,7 +69,7 @@ func (s *Stream) Attach(conn io.ReadWriteCloser, ours, theirs uint64) (lost <-ch
 		return nil, err
 	}
 	l := &link{conn: conn, lost: make(chan struct{}), sent: theirs, beat: true}
-	s.link = l
+	s.link, s.attached = l, true
 	s.stopExpiry()
 	s.hear()
 	go s.receive(l)
@@ -88,6 +94,14 @@ func (s *Stream) drop(l *link) {
 		s.awaitLink()
 	}
 	s.wake()
+}
+
+// broke drops a link that could not be read or written.
+func (s *Stream) broke(l *link) {
+	if s.link == l && l.final {
+		s.finish(fmt.Errorf("%w with the other end's process", ErrLost))
+	}
+	s.drop(l)
 }
 
 func (s *Stream) watch(l *link) {
@@ -139,7 +153,9 @@ func (s *Stream) send(l *link) {
 		frame = append(binary.BigEndian.AppendUint64(append(frame[:0], kind), number+uint64(len(body))), body...)
 		_, err := l.conn.Write(frame)
 		s.mu.Lock()
-		last = last || err != nil
+		if err != nil {
+			s.broke(l)
+		}
 	}
 }
 
@@ -156,7 +172,7 @@ func (s *Stream) receive(l *link) {
 		}
 		s.mu.Lock()
 		if err != nil {
-			s.drop(l)
+			s.broke(l)
 		} else if s.link == l && !s.take(l, kind, number, body) {
 			s.finish(ErrProtocol)
 			s.drop(l)
@@ -170,6 +186,7 @@ func (s *Stream) receive(l *link) {
 func (s *Stream) take(l *link, kind byte, number uint64, body []byte) bool {
 	s.hear()
 	defer s.wake()
+	_, l.final = l.conn.(Direct)
 	switch {
 	case kind == frameData && number <= maxData && s.in.Len()+len(body) <= Window:
 		if s.received += number; !s.closed {

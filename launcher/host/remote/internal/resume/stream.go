@@ -27,7 +27,8 @@ const (
 	silence = 20 * time.Second
 )
 
-// ErrLost ends a stream that was without a connection for its grace time.
+// ErrLost ends a stream that was without a connection for its grace time, or whose
+// Direct connection broke.
 var ErrLost = errors.New("it was lost")
 
 // A ClosedError says why the other end closed the stream.
@@ -42,11 +43,12 @@ type Stream struct {
 
 	mu sync.Mutex // guards all below, and the fields of link
 	// changed is closed, and replaced, whenever a waiter should look again.
-	changed chan struct{}
-	link    *link // nil during an outage
-	expiry  *time.Timer
-	heard   time.Time
-	outage  time.Duration // before heard
+	changed  chan struct{}
+	link     *link // nil during an outage
+	attached bool  // it has had a link
+	expiry   *time.Timer
+	heard    time.Time
+	outage   time.Duration // before heard
 
 	// out is what the other end has not taken, and starts at the offset acked.
 	out   []byte
@@ -221,6 +223,17 @@ func (s *Stream) wait(d deadline) error {
 	case <-recheck:
 	}
 	return nil
+}
+
+// Away returns for how long the other end has not been heard, or zero if it is connected.
+func (s *Stream) Away() time.Duration {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	// A new stream's first connection is on its way.
+	if s.link == nil && s.attached {
+		return max(time.Since(s.heard), 1)
+	}
+	return 0
 }
 
 // Outage returns for how long, in all, the other end has been overdue.

@@ -107,14 +107,36 @@ func (c *core) holdIfLost(ctx context.Context) error {
 	}
 	cause, sources := RolledBack, slices.Clone(c.marks)
 	if slices.ContainsFunc(tenants, func(t string) bool { return errors.Is(only(c.heads(t)), errNoMark) }) {
-		// This user may have had the broker in another folder.
-		others, _ := os.ReadDir(c.otherMarks)
-		for _, other := range others {
-			sources = append(sources, mark.Mark{Dir: filepath.Join(c.otherMarks, other.Name())})
-		}
-		cause = MarkMissing
+		cause, sources = MarkMissing, append(sources, c.marksElsewhere()...)
 	}
-	lost, err := c.findLost(ctx, sources)
+	if err := c.takeInLost(ctx, cause, sources); err != nil {
+		return err
+	}
+	for _, m := range c.marks {
+		for _, tenant := range tenants {
+			if err := c.rejoin(ctx, m, tenant); err != nil {
+				return err
+			}
+		}
+	}
+	return c.followAll(ctx)
+}
+
+// marksElsewhere returns a mark for each folder in which this user has had the broker.
+func (c *core) marksElsewhere() (marks []mark.Mark) {
+	entries, _ := os.ReadDir(c.otherMarks)
+	for _, e := range entries {
+		if e.IsDir() {
+			marks = append(marks, mark.Mark{Dir: filepath.Join(c.otherMarks, e.Name())})
+		}
+	}
+	return marks
+}
+
+// takeInLost adds to the store's logs each entry that only marks have. It holds the
+// store if there is one, and always for MarkMissing.
+func (c *core) takeInLost(ctx context.Context, cause Cause, marks []mark.Mark) error {
+	lost, err := c.findLost(ctx, marks)
 	if err != nil {
 		return err
 	}
@@ -125,14 +147,7 @@ func (c *core) holdIfLost(ctx context.Context) error {
 		}
 		lost = lost[len(batch):]
 	}
-	for _, m := range c.marks {
-		for _, tenant := range tenants {
-			if err := c.rejoin(ctx, m, tenant); err != nil {
-				return err
-			}
-		}
-	}
-	return c.followAll(ctx)
+	return nil
 }
 
 // original returns the entry that line is, or that it reports as lost.

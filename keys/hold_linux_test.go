@@ -125,6 +125,7 @@ func TestAnOlderStoreIsHeld(t *testing.T) {
 		"its whole folder": func(t *testing.T, home *Home, old string) {
 			check(t, errors.Join(os.RemoveAll(home.Dir), os.Rename(old, home.Dir)))
 		},
+		"its whole folder, in another place": func(_ *testing.T, home *Home, old string) { home.Dir = old },
 		"its file, with the mark deleted": func(t *testing.T, home *Home, old string) {
 			check(t, os.RemoveAll(home.path(markFolder)))
 			copyFile(t, filepath.Join(old, boltFile), home.path(boltFile))
@@ -172,6 +173,18 @@ func TestAnOlderStoreIsHeld(t *testing.T) {
 			c.restart(t)
 			c.wantTakenAway(t)
 		})
+	}
+}
+
+func TestAMovedFolderIsNotHeld(t *testing.T) {
+	t.Parallel()
+	c := newClinic(t, Home{Dir: newHome(t, "").Dir, Marks: t.TempDir()})
+	for _, place := range []string{filepath.Join(t.TempDir(), "first"), filepath.Join(t.TempDir(), "second"), c.home.Dir} {
+		c.stop()
+		check(t, os.Rename(c.home.Dir, place))
+		c.home.Dir, c.home.MasterKeys = place, []string{"file:" + filepath.Join(place, masterFile)}
+		c.restart(t)
+		wantValue(t, connect(t, c.url, c.analyst), "salt", "one")
 	}
 }
 

@@ -7,6 +7,8 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io/fs"
+	"os"
 	"path/filepath"
 	"slices"
 
@@ -37,6 +39,13 @@ func (h Home) attachMarks(ctx context.Context, o *opened) error {
 		}
 		o.otherMarks = filepath.Join(h.Marks, key)
 		second := mark.Mark{Dir: filepath.Join(o.otherMarks, fmt.Sprintf("%.8x", sha256.Sum256([]byte(dir))))}
+		// An older copy of a folder agrees with the mark inside it. So a folder in a new
+		// place is compared with the marks of the earlier places, before it gets its own.
+		if _, err := os.Stat(second.Dir); errors.Is(err, fs.ErrNotExist) {
+			if err := o.takeInLost(ctx, RolledBack, o.marksElsewhere()); err != nil {
+				return err
+			}
+		}
 		// A service may have no folder to write in but h.Dir.
 		if second.Extend(OperatorTenant, func([]byte, func([]byte)) error { return nil }) == nil {
 			o.marks = append(o.marks, second)

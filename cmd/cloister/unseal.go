@@ -116,7 +116,7 @@ func (f *unsealFlags) open(cmd *cobra.Command, source string, in io.Reader, iden
 	case file.Header == nil && identities == nil:
 		return withHint(errors.New("it names no broker's key"), "give a recipient's identity with -i FILE")
 	// Whoever makes up an output could give it a label, too.
-	case file.Header != nil && !f.output.unchecked && (filepath.Base(source) == receipt.SealedName || slices.ContainsFunc(outputFlagNames, cmd.Flags().Changed)):
+	case file.Header != nil && !f.output.unchecked && f.expectsOutput(cmd, source):
 		return withHint(errors.New(`it is not the output of a run, but what "cloister seal" wrote`), uncheckedHint)
 	case identities == nil:
 		if identities, err = f.askBroker(cmd.Context(), file.Header); err != nil {
@@ -139,6 +139,14 @@ func (f *unsealFlags) open(cmd *cobra.Command, source string, in io.Reader, iden
 	}
 	say("it is a sealed file, and no run's output: anyone with the public key could have sealed it")
 	return f.save(ctx, cmd, plain, out)
+}
+
+// expectsOutput reports whether the user has shown that source should be a run's output.
+// With an identity no broker is asked, so to name one can only mean to trust its runs.
+func (f *unsealFlags) expectsOutput(cmd *cobra.Command, source string) bool {
+	given := cmd.Flags().Changed
+	return filepath.Base(source) == receipt.SealedName || slices.ContainsFunc(outputFlagNames, given) ||
+		f.identities != nil && (given("broker-key") || given("tenant"))
 }
 
 func (f *unsealFlags) askBroker(ctx context.Context, h *seal.Header) ([]age.Identity, error) {

@@ -7,6 +7,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"hash"
 	"io"
 	"os"
 	"strings"
@@ -56,6 +57,7 @@ func (f *unsealFlags) openOutput(ctx context.Context, cmd *cobra.Command, in io.
 		return err
 	}
 	archive, err := audit.ReadArchive(plain)
+	checked := manifest.Bytes32(hash.Sum(nil))
 	var failures []string
 	switch foreign := errors.Is(err, audit.ErrNotOutput); {
 	case foreign && f.output.unchecked:
@@ -68,14 +70,19 @@ func (f *unsealFlags) openOutput(ctx context.Context, cmd *cobra.Command, in io.
 		failures = archive.Failures()
 		say("nothing was checked; by its own account, the workload " + audit.Ending(archive.Account.Exit))
 	default:
-		archive.File = manifest.Bytes32(hash.Sum(nil))
+		archive.File = checked
 		if failures, err = f.checkOutput(ctx, cmd, archive); err != nil {
 			return err
 		}
 	}
 
-	if plain, err = decrypt(ctx, in, io.Discard, identities); err != nil {
+	hash.Reset()
+	if plain, err = decrypt(ctx, in, hash, identities); err != nil {
 		return err
+	}
+	if !f.output.unchecked {
+		// Whoever delivered the file may still be able to write to it.
+		plain.Reader = io.MultiReader(plain.Reader, sameDigest{hash, checked})
 	}
 	if outcome := archive.Account.Outcome; plain.Folder && outcome != "" && outcome.CutShort() {
 		marked := markPartial(plain.Reader)
@@ -87,6 +94,19 @@ func (f *unsealFlags) openOutput(ctx context.Context, cmd *cobra.Command, in io.
 	}
 	failed := errors.New(show.Line("this is not the result of a job that succeeded: " + strings.Join(failures, "; ")))
 	return &exitError{statusNo, errors.Join(err, failed)}
+}
+
+// sameDigest is an empty stream, or a broken one if hash does not give want.
+type sameDigest struct {
+	hash hash.Hash
+	want manifest.Bytes32
+}
+
+func (s sameDigest) Read([]byte) (int, error) {
+	if manifest.Bytes32(s.hash.Sum(nil)) != s.want {
+		return 0, errors.New("it was changed after its receipt was checked")
+	}
+	return 0, io.EOF
 }
 
 // decrypt opens an age file from its start, and copies what it reads of it to seen.
@@ -229,7 +249,9 @@ func markPartial(archive io.Reader) io.ReadCloser {
 			}
 		}
 		if errors.Is(err, io.EOF) {
-			err = to.Close()
+			// Only its end shows that the file is whole.
+			_, err = io.Copy(io.Discard, archive)
+			err = cmp.Or(err, to.Close())
 		}
 		w.CloseWithError(err)
 	}()

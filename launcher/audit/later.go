@@ -136,8 +136,9 @@ func (a *audit) judgeLater() {
 	var faults []string
 	puts := a.stepsOf("put")
 	exit, exact := a.exit()
-	// One command alone cannot have been misled by its own changes.
-	several := len(a.commands()) > 1
+	// One command alone cannot have been misled by its own changes. A copy may have
+	// reached an input through a link, which its path does not show.
+	several := len(a.manifest.Inputs) > 0 && len(a.commands())+len(puts) > 1
 	shown := allShown(puts) && (exact || !several)
 	for i, in := range a.manifest.Inputs {
 		input, named := a.inputName(in)

@@ -142,20 +142,25 @@ func TestNothingLaterStandsInForAnInput(t *testing.T) {
 		r.Inputs = nil
 	}
 	tryChanges(t, interactive, map[string]change{
-		"empty stdin":         {func(r *run) { r.step("stdin", `{"stdin":"`+noStdin+`"}`) }, ""},
-		"stdin":               {func(r *run) { r.step("stdin", `{"stdin":"DATA"}`) }, "stdin: the workload was also sent"},
-		"stdin, named":        {func(r *run) { r.step("stdin", `{"stdin":"DATA"}`); r.Stdin = r.path("in") }, ""},
-		"other stdin":         {func(r *run) { r.step("stdin", `{"stdin":"DATA"}`); r.Stdin = r.path("stdout") }, `stdin: "stdout" is changed`},
-		"stdin withheld":      {func(r *run) { r.step("stdin", "{}"); delete(r.Disclosure.Openings, r.Later[0].Detail) }, "stdin?"},
-		"stdin not recorded":  {func(*run) {}, "stdin?"},
-		"a command's stdin":   {func(r *run) { r.sandbox(wire.Exit{}, ranWell, `{"outcome":"exited","stdin":"DATA"}`) }, "stdin: "},
-		"commands alone":      {func(r *run) { r.sandbox(wire.Exit{}, ranWell, ranWell) }, ""},
-		"a copy":              {func(r *run) { r.step("put", `{"path":"/tmp/x"}`); r.sandbox(wire.Exit{}, ranWell) }, `later: "/tmp/x" was copied in`},
-		"a port":              {func(r *run) { r.step("forward", "{}"); r.sandbox(wire.Exit{}) }, "later: the owner connected"},
-		"an earlier command":  {func(r *run) { r.sandbox(wire.Exit{ChangedInputs: []int{0}}, ranWell, ranWell) }, `later: "data.csv" was changed`},
-		"the only command":    {func(r *run) { r.sandbox(wire.Exit{ChangedInputs: []int{0}}, ranWell) }, ""},
-		"changes withheld":    {func(r *run) { r.sandbox(wire.Exit{}, ranWell, ranWell); delete(r.Disclosure.Openings, r.Command.Log) }, "later?"},
-		"a policy's input":    {func(r *run) { listing(r); r.step("put", `{"path":"/sandbox"}`); r.sandbox(wire.Exit{}) }, `later: a later copy changed "data.csv"`},
+		"empty stdin":        {func(r *run) { r.step("stdin", `{"stdin":"`+noStdin+`"}`) }, ""},
+		"stdin":              {func(r *run) { r.step("stdin", `{"stdin":"DATA"}`) }, "stdin: the workload was also sent"},
+		"stdin, named":       {func(r *run) { r.step("stdin", `{"stdin":"DATA"}`); r.Stdin = r.path("in") }, ""},
+		"other stdin":        {func(r *run) { r.step("stdin", `{"stdin":"DATA"}`); r.Stdin = r.path("stdout") }, `stdin: "stdout" is changed`},
+		"stdin withheld":     {func(r *run) { r.step("stdin", "{}"); delete(r.Disclosure.Openings, r.Later[0].Detail) }, "stdin?"},
+		"stdin not recorded": {func(*run) {}, "stdin?"},
+		"a command's stdin":  {func(r *run) { r.sandbox(wire.Exit{}, ranWell, `{"outcome":"exited","stdin":"DATA"}`) }, "stdin: "},
+		"commands alone":     {func(r *run) { r.sandbox(wire.Exit{}, ranWell, ranWell) }, ""},
+		"a copy":             {func(r *run) { r.step("put", `{"path":"/tmp/x"}`); r.sandbox(wire.Exit{}, ranWell) }, `later: "/tmp/x" was copied in`},
+		"a port":             {func(r *run) { r.step("forward", "{}"); r.sandbox(wire.Exit{}) }, "later: the owner connected"},
+		"an earlier command": {func(r *run) { r.sandbox(wire.Exit{ChangedInputs: []int{0}}, ranWell, ranWell) }, `later: "data.csv" was changed`},
+		"the only command":   {func(r *run) { r.sandbox(wire.Exit{ChangedInputs: []int{0}}, ranWell) }, ""},
+		"changes withheld":   {func(r *run) { r.sandbox(wire.Exit{}, ranWell, ranWell); delete(r.Disclosure.Openings, r.Command.Log) }, "later?"},
+		"a policy's input":   {func(r *run) { listing(r); r.step("put", `{"path":"/sandbox"}`); r.sandbox(wire.Exit{}) }, `later: a later copy changed "data.csv"`},
+		"through a link": {func(r *run) {
+			listing(r)
+			r.step("put", `{"path":"/proc/self/root/sandbox/data.csv"}`)
+			r.sandbox(wire.Exit{ChangedInputs: []int{0}}, ranWell)
+		}, `later: "data.csv" was changed`},
 		"beside the policy's": {func(r *run) { listing(r); r.step("put", `{"path":"/sandbox/data"}`); r.sandbox(wire.Exit{}) }, ""},
 	})
 	tryChanges(t, func(m *manifest.Manifest) { m.Interactive, m.Inputs, m.Command = true, nil, nil }, map[string]change{

@@ -103,6 +103,8 @@ var (
 		lua[0-9.]* luajit tclsh Rscript julia java pwsh pytest`) + `$`)
 	// A filter takes its program from the file after -f.
 	filter = regexp.MustCompile(`^` + anyOf(`[gmn]?awk sed jq make psql R`) + `$`)
+	// A builder runs what the project in its working folder says, or a package that it installs.
+	builder = regexp.MustCompile(`^` + anyOf(`g?make cmake ninja pip[0-9.]* uv poetry tox npm npx yarn pnpm go cargo mvn gradle gem bundle rake`) + `$`)
 	// evaluates matches a script that runs text which it has read.
 	evaluates = regexp.MustCompile(`(^|[^.\w-])(eval[ (]|exec\()|\brun_path\(|\|\s*(\S*/)?(sh|bash|dash|python[0-9.]*|node|perl|ruby)( -s?)?\s*($|[;&|)])|-[ce] ["']?(\$\(|` + "`)")
 )
@@ -129,6 +131,8 @@ func runs(words []string, free func(string) bool) bool {
 		case i == 0 && strings.ContainsAny(word, "/$") && !assigns && free(word),
 			assigns && loadsCode(variable) && slices.ContainsFunc(pathsIn(value), free),
 			(interpreter.MatchString(program) || i == 0 && word == ".") && interprets(program, rest, free):
+			return true
+		case builder.MatchString(program) && len(rest) > 0 && rest[0] == "install" && slices.ContainsFunc(rest[1:], free):
 			return true
 		case filter.MatchString(program):
 			for n, option := range rest {
@@ -174,12 +178,18 @@ func scriptRuns(script string, isShell bool, free func(string) bool) bool {
 		if !isShell || len(words) == 0 {
 			continue
 		}
-		if runs(words, free) || entered && interpreter.MatchString(path.Base(words[0])) {
+		if runs(words, free) || entered && runsWorkdir(words[0]) {
 			return true
 		}
 		entered = entered || words[0] == "cd" && slices.ContainsFunc(words[1:], free)
 	}
 	return false
+}
+
+// runsWorkdir reports whether a program is in the working folder, or loads code from there.
+func runsWorkdir(program string) bool {
+	inside := strings.Contains(program, "/") && !path.IsAbs(program) && !strings.HasPrefix(program, "../") && !strings.ContainsAny(program, "=$")
+	return inside || program == "." || interpreter.MatchString(path.Base(program)) || builder.MatchString(path.Base(program))
 }
 
 // pathsIn splits a list of paths, a list of options or a script into what may be paths.

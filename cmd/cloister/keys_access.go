@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -61,7 +62,7 @@ needs only the broker's URL besides.
 	flags := cmd.Flags()
 	scopes := flags.StringSlice("scope", nil, "allow `SCOPES`, with commas between them")
 	life := flags.Duration("expires", 0, "end it after `DURATION`, such as 720h (default: never)")
-	flags.StringSliceVar(&token.Secrets, "secret", nil, "limit it to the secrets `NAMES`, which may hold *")
+	flags.StringSliceVar(&token.Secrets, "secret", nil, "limit it to the secrets `NAMES`, which may hold * (default: all of the tenant's)")
 	flags.StringVar(&token.Name, "name", "", "note `TEXT` beside it")
 	return withClient(cmd, func(cmd *cobra.Command, client *keys.Client, _ []string) error {
 		if flags.Changed("secret") && len(token.Secrets) == 0 {
@@ -79,6 +80,12 @@ needs only the broker's URL besides.
 			return err
 		}
 		say("made the token " + made.ID)
+		// The other scopes cannot be limited to some secrets.
+		if len(made.Secrets) == 0 && !slices.ContainsFunc(made.Scopes, func(s keys.Scope) bool {
+			return s != keys.ScopeRelease && s != keys.ScopeRead && s != keys.ScopeWrite
+		}) {
+			say("warning: it covers every secret of its tenant, also those added later; --secret NAMES limits a token")
+		}
 		_, err = fmt.Fprintln(cmd.OutOrStdout(), text)
 		return err
 	})

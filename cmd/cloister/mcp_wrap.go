@@ -115,7 +115,9 @@ func (f *mcpWrapFlags) ask(ctx context.Context, command []string) (*mcp.Review, 
 	if err != nil {
 		return nil, err
 	}
-	f.receipt, f.disclosure = "", "" // a review writes none, so a session's is not in its way
+	// A review writes no receipt, so that of an earlier session is not in its way.
+	f.receipt, f.disclosure = "", ""
+	f.cmd.Flags().Lookup("receipt").Changed, f.cmd.Flags().Lookup("disclosure").Changed = false, false
 	job, err := f.runJob(command)
 	if err != nil {
 		return nil, err

@@ -9,15 +9,18 @@ import (
 	"crypto/ed25519"
 	"crypto/hpke"
 	"crypto/tls"
+	"errors"
 	"fmt"
 	"net"
 	"os"
+	"runtime/debug"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/guest/internal/scratch"
+	"github.com/cloister/cloister/guest/internal/sys"
 	"github.com/cloister/cloister/guest/wire"
 )
 
@@ -32,7 +35,9 @@ func Main() {
 		os.Exit(2)
 	}
 	// There is no console. Whoever may know of an error has been told of it.
-	_ = run()
+	if err := run(); err != nil {
+		_ = os.WriteFile(kernelLog, fmt.Appendf(nil, "<2>cloister: the agent ends: %.500v\n", err), 0)
+	}
 	// A reset ends the VM under every VMM. Firecracker has no way to power off.
 	_ = unix.Reboot(unix.LINUX_REBOOT_CMD_RESTART)
 	os.Exit(1) // the kernel panics, which also ends the VM
@@ -43,6 +48,7 @@ func run() error {
 	if err != nil {
 		return err
 	}
+	logCrashes()
 	mux, err := wire.Multiplex(link, false)
 	if err != nil {
 		return err
@@ -51,8 +57,20 @@ func run() error {
 	if err != nil {
 		return err
 	}
-	a.platform, a.dialHost, a.halt = platform.name, mux.Open, mux.Close
+	// The goodbye tells the host that this end is no failure.
+	a.platform, a.dialHost, a.halt = platform.name, mux.Open, func() error { return errors.Join(mux.GoAway(), mux.Close()) }
 	return a.serve(mux)
+}
+
+// kernelLog stays in the guest's memory, and the workload cannot read it.
+const kernelLog = "/dev/kmsg"
+
+// logCrashes has a panic of the agent's written beside the kernel's own.
+func logCrashes() {
+	if log, err := os.OpenFile(kernelLog, os.O_WRONLY, 0); err == nil {
+		_ = sys.Set("/proc/sys/kernel/printk_devkmsg", "on\n") // or else it keeps only ten writes
+		_, _ = debug.SetCrashOutput(log, debug.CrashOptions{}), log.Close()
+	}
 }
 
 // start returns when this process may make keys that no other VM has.

@@ -48,12 +48,24 @@ func (p *plan) hold(ctx context.Context, vm host.VM) heldVM {
 // close destroys the VM, or lets go of one that is kept, and explains err.
 func (h heldVM) close(ctx context.Context, err error) error {
 	h.unwatch()
+	err = withOutput(ctx, h.vm, err)
 	h.vm.Destroy()
 	if h.mode != wire.Resume {
 		return h.diagnose(ctx, err)
 	}
 	if err != nil && ctx.Err() != nil {
 		return context.Cause(ctx)
+	}
+	return err
+}
+
+// withOutput adds what the VMM has printed to the error of a guest that is still there.
+// Only the VMM knows why it could not fetch a quote, for example.
+func withOutput(ctx context.Context, vm host.VM, err error) error {
+	if failure, ok := errors.AsType[*wire.Failure](err); ok && !failure.Refused || errors.Is(err, errGuestSilent) {
+		if said := host.Output(ctx, vm); said != "" {
+			return fmt.Errorf("%w\nthe VMM said: %s", err, said)
+		}
 	}
 	return err
 }
@@ -95,12 +107,14 @@ func (p *plan) boot(ctx context.Context) (host.VM, error) {
 	if damage := p.bundle.Check(); damage != nil {
 		return nil, fmt.Errorf("%w\n%w", err, damage)
 	}
-	if errors.Is(err, host.ErrDiedBooting) && p.job.Platform.Confidential() {
-		return nil, fmt.Errorf("%w, though its files are sound: try more --memory, and see the host's kernel log", err)
-	} else if errors.Is(err, host.ErrDiedBooting) {
-		return nil, fmt.Errorf("%w, though its files are sound: try more --memory, or --accel tcg", err)
+	if !errors.Is(err, host.ErrDiedBooting) {
+		return nil, err
 	}
-	return nil, err
+	advice := "or --accel tcg"
+	if p.job.Platform.Confidential() {
+		advice = "and see the host's kernel log"
+	}
+	return nil, fmt.Errorf("%w\nits files are sound: try more --memory, %s; on the host, \"cloister doctor --boot %s\" shows a guest's console", err, advice, p.job.Platform)
 }
 
 // diagnose looks for the cause of err on this side, once the VM is gone.
@@ -119,7 +133,7 @@ func (p *plan) diagnose(ctx context.Context, err error) error {
 	// dm-verity stops the guest at a bad block, before anything could report it.
 	corrupt, ok := errors.AsType[*image.CorruptError](p.disk.Check(ctx))
 	if !ok {
-		return fmt.Errorf("%w\nits VMM may have been killed, or its host be out of memory, or of room in a tmpfs that holds the cache", err)
+		return fmt.Errorf("%w\nif its VMM was killed, the host may be out of memory, or of room in a tmpfs that holds the cache", err)
 	}
 	cure := `"cloister setup" makes the default image again`
 	if p.disk != p.bundle.Image {

@@ -23,7 +23,7 @@ const privatePrefix = "private:"
 // runnerEnvironment is all that a private runner inherits. The rest may hold a job's secrets.
 var runnerEnvironment = []string{
 	"PATH", "HOME", "TMPDIR", "CLOISTER_QEMU", "CLOISTER_VSOCK", "CLOISTER_FIRECRACKER", "CLOISTER_JAILER", "CLOISTER_QGS",
-	"CLOISTER_CONFINE", "CLOISTER_CGROUP",
+	"CLOISTER_CONFINE", "CLOISTER_CGROUP", "CLOISTER_DUMP",
 	"HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "NO_PROXY", "no_proxy", "SSL_CERT_FILE", "SSL_CERT_DIR",
 }
 

@@ -148,6 +148,8 @@ var conformance = map[string]func(subject){
 		check(s.T, os.WriteFile(s.spec.Initrd, make([]byte, 4096), 0o600))
 		if _, err := s.local.Launch(s.Context(), s.spec); !errors.Is(err, host.ErrDiedBooting) {
 			s.Errorf("got %v", err)
+		} else if s.local.Accel == "tcg" {
+			s.wantError(err, "the guest's kernel or its agent failed (run state shutdown, reason guest-reset, instruction pointer 0xffffffff")
 		}
 	},
 

@@ -18,3 +18,6 @@ func PretendKVM(tb testing.TB) {
 
 // RememberKVM makes l take KVM as seen to work.
 func RememberKVM(l *Local) { newAccelMemo(l.CacheDir).remember("kvm") }
+
+// Garble sends vm's agent a frame that breaks the link's protocol, after which it ends.
+func Garble(vm VM) { _, _ = vm.(*localVM).link.Write([]byte("not a frame.")) }

@@ -4,6 +4,7 @@ package host
 
 import (
 	"context"
+	"io"
 	"net"
 
 	"github.com/cloister/cloister/attest"
@@ -34,6 +35,9 @@ type Spec struct {
 	Pool Pool
 	// Spare says that nobody waits for this VM yet, so it may use the time to warm up.
 	Spare bool
+	// Console, if set, gets what the guest writes to a serial port, possibly from several
+	// goroutines. Only a Local heeds it, and then boots cold.
+	Console io.Writer `json:"-"`
 }
 
 // A Runner starts VMs.
@@ -50,7 +54,7 @@ type VM interface {
 	VMM() string
 	// Accel is "kvm" or "tcg".
 	Accel() string
-	// Destroy returns when the VM is gone. It may be called more than once, and
-	// while other calls are in progress.
+	// Destroy returns when the VM runs no more. The host may still be taking back its
+	// memory. It may be called more than once, and while other calls are in progress.
 	Destroy()
 }

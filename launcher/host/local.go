@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"sync"
 	"time"
 
 	"github.com/hashicorp/yamux"
@@ -79,7 +80,7 @@ func (l *Local) config(s Spec) vmm.Config {
 	return vmm.Config{
 		Platform: s.Platform, Manifest: s.Manifest, Accel: l.Accel, CPUs: s.CPUs, Memory: s.Memory,
 		Firmware: s.Firmware, Kernel: s.Kernel, Initrd: s.Initrd, RootDisk: s.RootDisk, Cmdline: s.Cmdline,
-		Scratch: s.Scratch, TempDir: l.CacheDir, TPMMakerDir: l.SimulatorDir,
+		Scratch: s.Scratch, TempDir: l.CacheDir, TPMMakerDir: l.SimulatorDir, Console: s.Console,
 	}
 }
 
@@ -113,7 +114,7 @@ func (l *Local) bootFastest(ctx context.Context, spec Spec) (*localVM, error) {
 		if !spec.Platform.Simulated() {
 			return boot(ctx, l.vmm(), c)
 		}
-		if !l.Cold && !spec.Cold {
+		if !l.Cold && !spec.Cold && spec.Console == nil {
 			if vm, err := l.restore(ctx, c); !errors.Is(err, errNoSnapshot) {
 				return vm, err
 			}
@@ -135,6 +136,7 @@ func (l *Local) bootFastest(ctx context.Context, spec Spec) (*localVM, error) {
 type localVM struct {
 	machine    vmm.Machine
 	link       *switchedLink
+	guard      guardedLink
 	mux        *yamux.Session
 	maxStreams int
 	vmm, accel string
@@ -144,6 +146,9 @@ type localVM struct {
 	hidden int64
 	// measure tells what a simulated guest booted.
 	measure func() (measure.Measurement, error)
+
+	explained sync.Once
+	failure   error
 }
 
 // boot starts a VM, cold or as a copy, and returns when its agent can be dialled.
@@ -157,7 +162,8 @@ func boot(ctx context.Context, monitor string, c vmm.Config) (*localVM, error) {
 		return nil, err
 	}
 	v.machine, v.link, v.maxStreams = machine, newSwitchedLink(link, machine.Suspend), maxStreams(c.Memory)
-	if v.mux, err = wire.Multiplex(&guardedLink{Conn: v.link}, true); err != nil {
+	v.guard.Conn = v.link
+	if v.mux, err = wire.Multiplex(&v.guard, true); err != nil {
 		machine.Kill()
 		return nil, err
 	}
@@ -173,7 +179,13 @@ func awaitAgent(ctx context.Context, monitor string, c vmm.Config) (vmm.Machine,
 	if ctx.Err() != nil {
 		return nil, nil, context.Cause(ctx)
 	}
-	ctx, cancel := context.WithTimeoutCause(ctx, bootLimit, fmt.Errorf("the guest did not boot under %s with %s within %v", monitor, c.Accel, bootLimit))
+	limit := bootLimit
+	if c.Platform.Confidential() {
+		// The processor prepares each page. Clients of a runner wait for ten minutes.
+		limit += min(time.Duration(c.Memory>>30)*time.Second, 6*time.Minute)
+	}
+	late := fmt.Errorf("the guest did not boot under %s with %s within %v", monitor, c.Accel, limit)
+	ctx, cancel := context.WithTimeoutCause(ctx, limit, late)
 	defer cancel()
 	machine, err := monitors[monitor].Start(ctx, c)
 	if err != nil {
@@ -183,6 +195,9 @@ func awaitAgent(ctx context.Context, monitor string, c vmm.Config) (vmm.Machine,
 	link, err := openLink(machine, c)
 	if !stop() {
 		err = context.Cause(ctx)
+	}
+	if errors.Is(err, late) {
+		err = machine.WithOutput(err)
 	}
 	if err != nil {
 		machine.Kill()
@@ -207,10 +222,13 @@ func openLink(machine vmm.Machine, c vmm.Config) (net.Conn, error) {
 		}
 	}
 	if failure, ok := errors.AsType[*wire.Failure](err); ok {
-		return nil, fmt.Errorf("the guest's agent could not start: %.500s", failure.Message)
+		return nil, machine.WithOutput(fmt.Errorf("the guest's agent could not start: %.500s", failure.Message))
 	}
 	if err != nil {
-		return nil, cmp.Or(machine.Failure(), ErrDiedBooting)
+		if err = whyStopped(machine); errors.As(err, new(vmm.GuestStop)) {
+			err = fmt.Errorf("%w: %w", ErrDiedBooting, err)
+		}
+		return nil, err
 	}
 	if ready.Version != wire.Version {
 		return nil, fmt.Errorf("the guest's agent speaks version %d and this program version %d: install both from one release", ready.Version, wire.Version)
@@ -224,8 +242,7 @@ func sendStart(link net.Conn, c vmm.Config) error {
 	return binary.Write(link, binary.BigEndian, start)
 }
 
-// ErrDiedBooting means that the VMM worked, and the guest stopped before its
-// agent spoke. A guest has no console, so the host cannot know why.
+// ErrDiedBooting means that the VMM worked, and the guest stopped before its agent spoke.
 var ErrDiedBooting = errors.New("the guest died while booting")
 
 func (v *localVM) Dial() (net.Conn, error) {
@@ -235,7 +252,11 @@ func (v *localVM) Dial() (net.Conn, error) {
 	if v.mux.NumStreams() >= v.maxStreams {
 		return nil, errors.New("the guest has left too many connections open")
 	}
-	return v.mux.Open()
+	conn, err := v.mux.Open()
+	if err != nil {
+		return nil, v.explain(err)
+	}
+	return explainedConn{conn, v}, nil
 }
 
 func (v *localVM) VMM() string { return v.vmm }
@@ -244,13 +265,8 @@ func (v *localVM) Accel() string { return v.accel }
 
 func (v *localVM) Restored() bool { return v.restored }
 
-// Done is closed when the guest has stopped.
-func (v *localVM) Done() <-chan struct{} { return v.mux.CloseChan() }
-
-// Failure tells, after Done and before Destroy, whether it was the VMM that failed.
-func (v *localVM) Failure() error { return v.machine.Failure() }
-
 func (v *localVM) Destroy() {
+	v.explained.Do(func() {}) // what follows is no failure
 	v.machine.Kill()
 	_ = v.mux.Close()
 }

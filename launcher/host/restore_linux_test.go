@@ -76,8 +76,11 @@ type rigged struct {
 	link net.Conn
 }
 
-func (m rigged) Link() (net.Conn, error) { return m.link, nil }
-func (rigged) Suspend(bool) error        { return nil }
+func (m rigged) Link() (net.Conn, error)  { return m.link, nil }
+func (rigged) Suspend(bool) error         { return nil }
+func (rigged) Done() <-chan struct{}      { return nil }
+func (rigged) Output() string             { return "" }
+func (rigged) WithOutput(err error) error { return err }
 
 func (rigged) Usage() vmm.Usage { return vmm.Usage{} }
 

@@ -21,6 +21,10 @@ import (
 // Firecracker take the triple fault of "reboot=t" for a crash of their own.
 const cleanReset = " reboot=k"
 
+// cannotRestore is the release whose guests are never saved, and so always boot. After
+// a restore it may ignore what a guest sends on its vsock (pull request 5958 of Firecracker).
+const cannotRestore = "1.16.0"
+
 // configure describes the VM and starts it, through the SDK's client alone. Its
 // Machine would shuffle the measured command line, and catch the signals that
 // belong to the workload.
@@ -73,7 +77,9 @@ func describe(ctx context.Context, api *operations.Client, c vmm.Config) error {
 	}
 	var version vmm.Version
 	if text := answer.Payload.FirecrackerVersion; text != nil {
-		version = vmm.ParseVersion(*text)
+		if version = vmm.ParseVersion(*text); c.Template && *text == cannotRestore {
+			return fmt.Errorf("a guest that Firecracker %s restores may never reach its host", cannotRestore)
+		}
 	}
 	if version.Before(vmm.MinFirecracker) {
 		return fmt.Errorf("this is Firecracker %v, and %v or later is needed: %s", version, vmm.MinFirecracker, vmm.FirecrackerCure)

@@ -142,6 +142,7 @@ func TestAnswersOfTheAPI(t *testing.T) {
 	const cmdline = "z=1 a=2 a=3"
 	for _, test := range []struct{ version, refused, want string }{
 		{"1.16.1", "", "<nil>"},
+		{"1.16.0", "", "a guest that Firecracker 1.16.0 restores"},
 		{"1.9.0", "", "this is Firecracker 1.9, and 1.10 or later is needed"},
 		{"1.10.0", "/boot-source", "ask Firecracker to take the kernel: not today"},
 		{"1.10.0", "/actions", "ask Firecracker to start the VM: not today"},
@@ -165,7 +166,7 @@ func TestAnswersOfTheAPI(t *testing.T) {
 				}
 			}))
 		}()
-		err = (&machine{Process: process}).configure(t.Context(), listener.Addr().String(), vmm.Config{CPUs: 1, Cmdline: cmdline})
+		err = (&machine{Process: process}).configure(t.Context(), listener.Addr().String(), vmm.Config{CPUs: 1, Cmdline: cmdline, Template: true})
 		if !strings.HasPrefix(fmt.Sprint(err), test.want) {
 			t.Errorf("got %v, want %s", err, test.want)
 		}

@@ -51,6 +51,7 @@ func (VMM) Start(ctx context.Context, c vmm.Config) (_ vmm.Machine, err error) {
 		j := newChroot(jailer, program, dir.path)
 		cmd, user, root = j.command(args), j.user, j.root()
 	}
+	cmd.Stdout = c.Console
 	if cell.Folder, err = dir.enter(root); err != nil {
 		return nil, err
 	}

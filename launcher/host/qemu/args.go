@@ -32,7 +32,7 @@ func (p platform) args(c vmm.Config, qemu vmm.Version) []string {
 		accel += ",thread=single"
 	}
 	if c.Platform.Confidential() {
-		c.Memory += bounceBuffers(c.Memory)
+		c.Memory = encryptedSize(c.Memory)
 	}
 	var objects []string
 	size := fmt.Sprintf("%dM", c.Memory>>20)

@@ -47,9 +47,15 @@ func platformOf(c vmm.Config) platform {
 	return platform{cpu: "host"}
 }
 
-// bounceBuffers is what to add to an encrypted guest's memory, for it to have as
-// much as any other. Linux sets 6% aside, from 64 MiB to 1 GiB, to share with devices.
-func bounceBuffers(memory int64) int64 { return min(max(memory/15, 64<<20), 1<<30) }
+// encryptedSize is the memory with which an encrypted guest has as much to use as any
+// other. Linux sets 6% aside, from 64 MiB to 1 GiB, to share with devices.
+//
+// It is a whole number of 2 MiB pages. Under TDX with several CPUs, OVMF before 202511
+// accepts only such pages, and fails when it uses the rest (edk2 commit b15f98e68f).
+func encryptedSize(memory int64) int64 {
+	mebibytes := (memory + min(max(memory/15, 64<<20), 1<<30)) >> 20
+	return (mebibytes + mebibytes%2) << 20
+}
 
 // cBit returns the bit of a physical address that marks it as encrypted, or 0 on
 // a processor that has none. QEMU refuses any value but the host's own.

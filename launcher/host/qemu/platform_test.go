@@ -3,6 +3,7 @@ package qemu
 import (
 	"encoding/json"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -49,6 +50,26 @@ func TestConfidentialArguments(t *testing.T) {
 	err := json.Unmarshal([]byte(platformOf(c).guest), &guest)
 	if err != nil || guest.Attributes != 0x1000_0000 || guest.Socket.Path != socket || !slices.Equal(guest.MRConfigID, append(c.Manifest[:], make([]byte, 16)...)) {
 		t.Errorf("got %+v, %v", guest, err)
+	}
+}
+
+func TestATDXGuestHasWholeLargePages(t *testing.T) {
+	launched := func(platform attest.Platform, asked int) int {
+		words := args(vmm.Config{Platform: platform, Accel: vmm.KVM, CPUs: 2, Memory: int64(asked) << 20}, safeThreads)
+		size, err := strconv.Atoi(strings.TrimSuffix(words[slices.Index(words, "-m")+1], "M"))
+		if err != nil || platform == attest.TDX && !strings.HasSuffix(words[1], ",size="+strconv.Itoa(size)+"M") {
+			t.Fatalf("%v in %q", err, words)
+		}
+		return size
+	}
+	for asked := 192; asked < 20<<10; asked++ {
+		least := asked + min(max(asked/15, 64), 1024)
+		if got := launched(attest.TDX, asked); got%2 != 0 || got < least || got > least+1 {
+			t.Fatalf("--memory %dM is launched with %dM", asked, got)
+		}
+	}
+	if got := launched(attest.SimTDX, 1101); got != 1101 {
+		t.Errorf("a plain guest of 1101M is launched with %dM", got)
 	}
 }
 

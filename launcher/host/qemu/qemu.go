@@ -4,11 +4,11 @@ package qemu
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
 	"net"
 	"os"
 	"os/exec"
+	"sync/atomic"
 
 	"github.com/cloister/cloister/launcher/host/internal/swtpm"
 	"github.com/cloister/cloister/launcher/host/internal/vmm"
@@ -39,7 +39,7 @@ func (VMM) Start(ctx context.Context, c vmm.Config) (_ vmm.Machine, err error) {
 			return nil, err
 		}
 	}
-	m := new(machine)
+	m := &machine{watched: make(chan struct{}), encrypted: c.Platform.Confidential()}
 	if m.link, err = newLink(c); err != nil {
 		return nil, err
 	}
@@ -54,10 +54,17 @@ func (VMM) Start(ctx context.Context, c vmm.Config) (_ vmm.Machine, err error) {
 	if c, err = cmd.passFiles(c); err != nil {
 		return nil, err
 	}
+	if m.monitor, err = addMonitor(cmd); err != nil {
+		return nil, err
+	}
 	if c.Template || c.From != nil {
 		if err := m.addSnapshots(cmd, c); err != nil {
 			return nil, err
 		}
+	}
+	if c.Console != nil {
+		cmd.Stdout = c.Console
+		cmd.add("-serial", "stdio")
 	}
 	cmd.add(args(c, version)...)
 	cmd.add(m.link.args(virtioOptions(c))...)
@@ -70,9 +77,10 @@ func (VMM) Start(ctx context.Context, c vmm.Config) (_ vmm.Machine, err error) {
 	// While we hold QEMU's ends of the sockets, its exit would go unnoticed.
 	if cmd.closeFiles(); c.From != nil {
 		if err := m.load(ctx, c.From.State); err != nil {
-			return nil, cmp.Or(context.Cause(ctx), m.Failure(), err)
+			return nil, cmp.Or(context.Cause(ctx), m.Process.Failure(), err)
 		}
 	}
+	go m.watch()
 	return m, nil
 }
 
@@ -84,7 +92,7 @@ func askVersion(ctx context.Context, qemu string) (vmm.Version, error) {
 	return vmm.ParseVersion(string(out)), nil
 }
 
-// addSnapshots gives QEMU a monitor, and the guest's memory as its standard input.
+// addSnapshots gives QEMU the guest's memory as its standard input.
 func (m *machine) addSnapshots(cmd *command, c vmm.Config) (err error) {
 	if c.From != nil {
 		cmd.Stdin = c.From.Memory
@@ -95,23 +103,23 @@ func (m *machine) addSnapshots(cmd *command, c vmm.Config) (err error) {
 		return err
 	}
 	cmd.cell.MemoryOnStdin = true
-	conn, theirs, err := vmm.SocketPair()
-	if err != nil {
-		return err
-	}
-	m.monitor = &monitor{conn: conn, decoder: json.NewDecoder(conn)}
-	cmd.add("-chardev", fmt.Sprintf("socket,id=monitor,fd=%d", cmd.pass(theirs)), "-mon", "chardev=monitor,mode=control")
 	return nil
 }
 
 // A machine is QEMU, with its TPM if the platform has one.
 type machine struct {
 	*vmm.Process
-	tpm  *swtpm.TPM
-	link *link
-	// Only templates and copies have a monitor, and only templates a memory.
+	tpm     *swtpm.TPM
+	link    *link
 	monitor *monitor
-	memory  *os.File
+	// encrypted says that the guest's registers and memory cannot be read.
+	encrypted bool
+	// Only a template has a memory. While it is saving, its guest is meant to stop.
+	memory *os.File
+	saving atomic.Bool
+	// stop is set, if at all, before watched is closed.
+	watched chan struct{}
+	stop    error
 }
 
 func (m *machine) Link() (net.Conn, error) { return m.link.connect(m.Done()) }

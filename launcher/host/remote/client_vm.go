@@ -12,6 +12,7 @@ import (
 	"net/http/httptrace"
 	"os"
 	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -263,6 +264,11 @@ func (c conn) Write(p []byte) (int, error) {
 func (c conn) blame(err error) error {
 	if err == nil || ordinary(err) {
 		return err
+	}
+	if closed, ok := errors.AsType[*resume.ClosedError](err); ok {
+		if reason, ok := strings.CutPrefix(closed.Reason, stopPrefix); ok {
+			return &host.StopError{Reason: reason}
+		}
 	}
 	c.vm.lose()
 	return fmt.Errorf("%w: %w", host.ErrRunnerGone, err)

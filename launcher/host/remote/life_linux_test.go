@@ -123,7 +123,8 @@ func TestAGuestThatStopsIsHeardToTheEndAndFreed(t *testing.T) {
 	eventually(t, "the guest has answered", func() bool { return s.metrics.fromGuests.Load() == 10 })
 	check(t, guest.guest.Close())
 	eventually(t, "the VM is freed", func() bool { return s.counts(`vms_ended_total{reason="halted"} 1`) })
-	if got, err := io.ReadAll(conn); err != nil || string(got) != "last words" {
+	got, err := io.ReadAll(conn)
+	if stop, ok := errors.AsType[*host.StopError](err); !ok || stop.Reason != "the VMM crashed" || string(got) != "last words" {
 		t.Errorf("got %q and %v", got, err)
 	}
 	launch(t, c, newSpec(t)).Destroy()

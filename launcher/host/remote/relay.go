@@ -172,7 +172,7 @@ func (s *Server) relay(ctx context.Context, v *vm, st *stream) {
 		if explain(); errors.Is(err, host.ErrCrowded) {
 			st.CloseWith(err.Error())
 		}
-		_ = st.Close()
+		st.CloseWith(stopReason(v.guest))
 		return
 	}
 	interrupt := func() {
@@ -205,10 +205,21 @@ func (s *Server) relay(ctx context.Context, v *vm, st *stream) {
 	defer context.AfterFunc(ctx, tell)()
 	if pump(st, guest, &s.metrics.fromGuests) == nil {
 		tell()
-		_ = st.Close()
+		st.CloseWith(stopReason(v.guest))
 		interrupt()
 	}
 	<-sent
+}
+
+// stopPrefix starts the reason of a stream that the guest or its VMM has ended, and not the runner.
+const stopPrefix = "the guest stopped: "
+
+// stopReason is empty unless guest has failed.
+func stopReason(guest host.VM) string {
+	if stop := host.Stopped(guest); stop != nil {
+		return stopPrefix + stop.Reason
+	}
+	return ""
 }
 
 // pump copies until from ends, and returns an error only if to has.

@@ -202,7 +202,7 @@ func (s *Server) bootFailure(err error) error {
 	case err == nil:
 		return nil
 	case errors.Is(err, host.ErrDiedBooting):
-		return refuse(codeDied, "%v", host.ErrDiedBooting)
+		return refuse(codeDied, "%.2000s", err.Error())
 	case s.private():
 		return refuse(codeFailed, "%v", err)
 	}

@@ -4,6 +4,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -66,12 +67,8 @@ func set(dir, file, value string) error {
 	return errors.Join(err, f.Close())
 }
 
-// joinCgroup has a process born in a new cgroup, if one can be made.
-func joinCgroup(attr *syscall.SysProcAttr, memory int64) (release func(), err error) {
-	parent := delegatedCgroup()
-	if parent == "" {
-		return func() {}, nil
-	}
+// newCgroup makes one for a process to be born in, and opens its folder.
+func newCgroup(parent string, memory int64) (*os.File, error) {
 	if !controls(parent) {
 		if err := set(parent, "cgroup.subtree_control", "+memory +pids"); err != nil {
 			return nil, err
@@ -83,20 +80,48 @@ func joinCgroup(attr *syscall.SysProcAttr, memory int64) (release func(), err er
 		return nil, err
 	}
 	f, err := os.Open(dir)
-	release = func() {
-		// The caller's thread is confined by now, and may remove nothing.
-		var elsewhere sync.WaitGroup
-		elsewhere.Go(func() { _, _ = f.Close(), unix.Rmdir(dir) }) // or else sweep will
-		elsewhere.Wait()
-	}
 	if err := errors.Join(err, set(dir, "memory.max", strconv.FormatInt(memory, 10)), set(dir, "pids.max", strconv.Itoa(maxThreads))); err != nil {
-		release()
+		_, _ = f.Close(), unix.Rmdir(dir)
 		return nil, err
 	}
 	// A paused guest would be the first to go to disk. A kernel without swap has no such file.
 	_ = set(dir, "memory.swap.max", "0")
-	attr.UseCgroupFD, attr.CgroupFD = true, int(f.Fd())
-	return release, nil
+	return f, nil
+}
+
+// OutOfMemory reports whether the kernel has killed c's process for lack of memory, at
+// c's own limit or at any other. It may be called from a thread that is confined.
+func (c Cgroup) OutOfMemory() bool {
+	var events []byte
+	if c != "" {
+		var elsewhere sync.WaitGroup
+		elsewhere.Go(func() { events, _ = os.ReadFile(filepath.Join(string(c), "memory.events")) })
+		elsewhere.Wait()
+	}
+	_, count, found := strings.Cut(string(events), "\noom_kill ")
+	return found && !strings.HasPrefix(count, "0")
+}
+
+// Remove may be called from a thread that is confined.
+func (c Cgroup) Remove() {
+	if c != "" {
+		var elsewhere sync.WaitGroup
+		elsewhere.Go(func() { _ = unix.Rmdir(string(c)) }) // or else sweep will
+		elsewhere.Wait()
+	}
+}
+
+// RemoveLater leaves a shell to remove c once its process is gone, which it tries for an hour.
+func (c Cgroup) RemoveLater() {
+	if c == "" {
+		return
+	}
+	const script = `n=0; while [ -d "$1" ] && ! rmdir -- "$1" && [ $((n += 1)) -lt 3600 ]; do sleep 1; done`
+	janitor := exec.Command("/bin/sh", "-c", script, "cloister-janitor", string(c))
+	janitor.Env, janitor.SysProcAttr = []string{"PATH=" + os.Getenv("PATH") + ":/usr/bin:/bin"}, &syscall.SysProcAttr{Setsid: true}
+	if closeInherited(janitor); janitor.Start() == nil { // or else sweep will
+		go func() { _ = janitor.Wait() }()
+	}
 }
 
 // sweep removes the cgroups of killed owners. The kernel keeps any that has a

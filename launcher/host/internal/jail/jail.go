@@ -36,6 +36,9 @@ type Cell struct {
 	Jailer bool
 }
 
+// A Cgroup is the folder of one process's, or empty if it has none.
+type Cgroup string
+
 // Layers says what this machine gives.
 type Layers struct {
 	// Off is set if the operator has turned confinement off.

@@ -17,16 +17,18 @@ func Examine() Layers {
 
 // Start starts cmd in the cell. Go runs no code between fork and exec, so the limits
 // are put on the calling thread, from which cmd inherits them. That thread must be
-// locked for good, and not the main one. Call release once cmd has ended.
-func (c *Cell) Start(cmd *exec.Cmd) (release func(), err error) {
+// locked for good, and not the main one. Remove the cgroup once cmd has ended.
+func (c *Cell) Start(cmd *exec.Cmd) (cgroup Cgroup, err error) {
 	if cmd.SysProcAttr == nil {
 		cmd.SysProcAttr = new(syscall.SysProcAttr)
 	}
-	release = func() {}
-	if c.Memory > 0 && !off() {
-		if release, err = joinCgroup(cmd.SysProcAttr, c.Memory); err != nil {
-			return nil, fmt.Errorf("give it a cgroup: %w", err)
+	if parent := delegatedCgroup(); parent != "" && c.Memory > 0 && !off() {
+		folder, err := newCgroup(parent, c.Memory)
+		if err != nil {
+			return "", fmt.Errorf("give it a cgroup: %w", err)
 		}
+		defer func() { _ = folder.Close() }()
+		cgroup, cmd.SysProcAttr.UseCgroupFD, cmd.SysProcAttr.CgroupFD = Cgroup(folder.Name()), true, int(folder.Fd())
 	}
 	if !off() {
 		closeInherited(cmd)
@@ -35,10 +37,10 @@ func (c *Cell) Start(cmd *exec.Cmd) (release func(), err error) {
 		err = cmd.Start()
 	}
 	if err != nil {
-		release()
-		return nil, err
+		cgroup.Remove()
+		return "", err
 	}
-	return release, nil
+	return cgroup, nil
 }
 
 // closeInherited keeps from cmd the files that our own parent left open to us.

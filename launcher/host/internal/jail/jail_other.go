@@ -14,6 +14,15 @@ func Examine() Layers { return Layers{} }
 func NewUser() int { return 0 }
 
 // Start fails.
-func (*Cell) Start(*exec.Cmd) (release func(), err error) {
-	return nil, errors.New("a VMM can be confined only on Linux")
+func (*Cell) Start(*exec.Cmd) (Cgroup, error) {
+	return "", errors.New("a VMM can be confined only on Linux")
 }
+
+// OutOfMemory is false.
+func (Cgroup) OutOfMemory() bool { return false }
+
+// Remove does nothing.
+func (Cgroup) Remove() {}
+
+// RemoveLater does nothing.
+func (Cgroup) RemoveLater() {}

@@ -6,7 +6,6 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
-	"strings"
 	"sync"
 	"time"
 
@@ -17,8 +16,12 @@ import (
 type Process struct {
 	name   string
 	cmd    *exec.Cmd
-	output head
+	output tail
+	cgroup jail.Cgroup
+	kill   sync.Once
 	done   chan struct{} // closed once cmd is reaped
+	// outOfMemory is set before done is closed.
+	outOfMemory bool
 
 	mu   sync.Mutex // guards used
 	used Usage
@@ -39,11 +42,13 @@ func Spawn(name string, cmd *exec.Cmd, cell jail.Cell) (*Process, error) {
 	started := make(chan error)
 	// The parent-death signal is sent when the thread that forked ends.
 	go onSpareThread(func() {
-		release, err := cell.Start(cmd)
+		var err error
+		p.cgroup, err = cell.Start(cmd)
 		started <- err
 		if err == nil {
 			_ = cmd.Wait()
-			release()
+			p.outOfMemory = p.cgroup.OutOfMemory()
+			p.cgroup.Remove()
 			close(p.done)
 		}
 	})
@@ -73,10 +78,31 @@ func onSpareThread(f func()) {
 // Done is closed when the process is gone.
 func (p *Process) Done() <-chan struct{} { return p.done }
 
-// Kill returns when the process is gone.
+// reclaimLimit is many times what an ordinary guest takes to go. The kernel can need
+// minutes to take back the memory of a large one that is encrypted.
+const reclaimLimit = 2 * time.Second
+
+// Kill returns when the process is gone, or after reclaimLimit. It runs no more by then.
 func (p *Process) Kill() {
-	_ = p.cmd.Process.Kill()
-	<-p.done
+	p.kill.Do(func() {
+		_ = p.cmd.Process.Kill()
+		select {
+		case <-p.done:
+		case <-time.After(reclaimLimit):
+			p.cgroup.RemoveLater() // this process may end first
+		}
+	})
+}
+
+// Output returns the last that the process has printed, as plain text.
+func (p *Process) Output() string { return p.output.String() }
+
+// WithOutput adds Output to err, if there is any.
+func (p *Process) WithOutput(err error) error {
+	if said := p.Output(); said != "" {
+		return fmt.Errorf("%w; %s said: %s", err, p.name, said)
+	}
+	return err
 }
 
 // Failure waits a moment for the process to end, and reports why if it failed.
@@ -90,13 +116,9 @@ func (p *Process) Failure() error {
 	if p.cmd.ProcessState.Success() {
 		return nil
 	}
-	return fmt.Errorf("%s failed (%w): %s", p.name, &exec.ExitError{ProcessState: p.cmd.ProcessState}, cmp.Or(strings.TrimSpace(string(p.output)), "it gave no reason"))
-}
-
-// head keeps the start of what is written to it. A guest can make its VMM log without end.
-type head []byte
-
-func (h *head) Write(p []byte) (int, error) {
-	*h = append(*h, p[:min(len(p), 2048-len(*h))]...)
-	return len(p), nil
+	exit := &exec.ExitError{ProcessState: p.cmd.ProcessState}
+	if p.outOfMemory {
+		return p.WithOutput(fmt.Errorf("%s failed (%w): the host's kernel ended it for lack of memory", p.name, exit))
+	}
+	return fmt.Errorf("%s failed (%w): %s", p.name, exit, cmp.Or(p.Output(), "it gave no reason"))
 }

@@ -5,6 +5,7 @@ package vmm
 import (
 	"cmp"
 	"context"
+	"io"
 	"net"
 	"os"
 
@@ -55,6 +56,8 @@ type Config struct {
 	Template bool
 	// Rehearse is passed on to the agent, in wire.Start.
 	Rehearse bool
+	// Console, if set, gets what the guest writes to a serial port.
+	Console io.Writer
 	// From, if set, is restored in place of a boot. The caller may close its file
 	// once Start has returned.
 	From *Saved
@@ -104,12 +107,22 @@ type Machine interface {
 	// Suspend stops the machine where it stands, or lets it go on.
 	Suspend(stopped bool) error
 	Usage() Usage
-	// Failure explains a broken link. It returns nil if the VMM itself did not fail.
+	// Failure explains a broken link, or returns nil if the VMM knows of no cause.
 	Failure() error
-	// Kill returns when the machine and its files are gone. It may be called more
-	// than once, and while other calls are in progress.
+	// Output and WithOutput are those of its Process.
+	Output() string
+	WithOutput(err error) error
+	// Kill returns when the machine runs no more and its files are gone. It may be
+	// called more than once, and while other calls are in progress.
 	Kill()
+	// Done is closed when the host has its memory back, which may be long after Kill.
+	Done() <-chan struct{}
 }
+
+// A GuestStop is an end that came from the guest, under a VMM that worked.
+type GuestStop string
+
+func (s GuestStop) Error() string { return string(s) }
 
 // SerialOnly reports whether guests are kept off the host kernel's vsock. They are
 // unless the operator asks for it, since other services may listen there.

@@ -49,7 +49,7 @@ func TestImportsPointDown(t *testing.T) {
 func TestTheAgentLinksLittle(t *testing.T) {
 	allowed := []string{
 		"./guest", "./attest/manifest", "./attest/activity", "./attest/receipt",
-		"filippo.io/age", "filippo.io/hpke", "golang.org/x/crypto", "golang.org/x/net/dns/dnsmessage",
+		"filippo.io/age", "filippo.io/hpke", "golang.org/x/crypto", "golang.org/x/net/dns/dnsmessage", "golang.org/x/net/http2/hpack",
 		"github.com/hashicorp/yamux", "golang.org/x/sys",
 		"github.com/google/go-configfs-tsm", "go.uber.org/multierr", "github.com/google/go-tpm/legacy/tpm2", "github.com/google/go-tpm/tpmutil",
 		"github.com/google/go-sev-guest/client/linuxabi", "github.com/google/go-tdx-guest/client/linuxabi",

@@ -47,9 +47,9 @@ func TestIntegrationNetworkClients(t *testing.T) {
 			"--image", debianImage(t, "ca-certificates", "curl", "git", "nodejs", "postgresql-client-17"),
 			"--in", "testdata/network/clients.sh", "sh", "clients.sh"})...)
 	want := `no proxy variables
-hello from open.test over HTTP/1.1, got 0
+hello from open.test over HTTP/2.0, got 0
 hello from plain.test over HTTP/1.1, got 0
-hello from open.test over HTTP/1.1, got 5
+hello from open.test over HTTP/2.0, got 5
 Basic ` + strings.Repeat("*", 44) + `
 hello from open.test over HTTP/1.1, got 0
 hello from open.test over HTTP/2.0, got 0

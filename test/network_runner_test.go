@@ -51,7 +51,7 @@ func TestNetworkOfARemoteRunner(t *testing.T) {
 		[]string{"--simulate", "--trust-root", u.root, "--secret", "key=@" + savedFile(t, []byte(token)), "--credential", "key=far.onion", "--max-download", "256K",
 			"--", "python3", "-c", fetchEach,
 			"https://api.test/", "https://far.onion/", "https://barred.onion/", "https://other.onion/", "https://api.test/bytes?n=9000000", "https://api.test/"})...))
-	const want = "hello from api.test over HTTP/1.1, got 0\nhello from far.onion over HTTP/1.1, got 0\n502\nURLError\nIncompleteRead\n502\n"
+	const want = "hello from api.test over HTTP/1.1, got 0\nhello from far.onion over HTTP/1.1, got 0\n502\nURLError\nConnectionResetError\n502\n"
 	if status != 0 || stdout != want {
 		t.Errorf("status %d after\n%s\n%s", status, stdout, stderr)
 	}

@@ -27,7 +27,7 @@ func TestNetworkDoesRealWork(t *testing.T) {
 	const denied = "denied: GET docs.test:443/private: no rule allows that method and path"
 	const want = `proxy variables []
 hello from open.test over HTTP/1.1, got 0
-hello from open.test over HTTP/1.1, got 300000
+hello from OPEN.test over HTTP/1.1, got 300000
 hello from a.wild.test:8443 over HTTP/1.1, got 0
 hello from plain.test over HTTP/1.1, got 0
 hello from docs.test over HTTP/1.1, got 0

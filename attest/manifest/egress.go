@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"net/url"
 	"slices"
 	"strconv"
 	"strings"
@@ -81,7 +82,8 @@ func (e Egress) Permits(method, path string) bool {
 		return true
 	}
 	below := path == e.Path || strings.HasPrefix(path, strings.TrimSuffix(e.Path, "/")+"/")
-	return below && !mayClimb(path)
+	_, malformed := url.PathUnescape(path) // servers read %u002e and %%32e in many ways
+	return below && malformed == nil && !mayClimb(path)
 }
 
 // mayClimb reports whether some server could find ".." in path. Servers differ

@@ -5,13 +5,13 @@ import (
 	"errors"
 	"io"
 	"net"
+	"slices"
 	"strconv"
+	"sync"
 )
 
-// A stream for ServiceEgress starts with a Destination, and the host answers with
-// one Reach. After Reached, the host sends the upstream's bytes as they are. The
-// agent sends chunks, each after its 16-bit length. An empty chunk says that no
-// more will be sent, and the end of the stream that no more will be read either.
+// A stream for ServiceRelay starts with a Destination, and the host answers with
+// one Reach. After Reached, it carries Chunks.
 //
 // The proxy asks the agent in the same way. After Reached, the agent first gives it
 // the time at which to judge a certificate, as 64 bits of Unix milliseconds.
@@ -55,42 +55,96 @@ const (
 	CapMet
 )
 
-const maxChunk = 1<<16 - 1
+// MaxUpstreams is how many connections an agent carries at once: one for each 8M of its
+// guest's memory, within bounds.
+func MaxUpstreams(memory int64) int { return int(min(max(memory>>23, 32), 256)) }
+
+// Chunks carries a TCP connection over a stream, in each direction as chunks that
+// follow their 16-bit length. An empty chunk says that no more will be sent, and the
+// end of the stream that no more will be read either. An end without the empty chunk
+// is a reset.
+type Chunks struct {
+	net.Conn
+	in chunkReader
+}
+
+// NewChunks starts at the first chunk of each direction.
+func NewChunks(stream net.Conn) *Chunks { return &Chunks{stream, chunkReader{from: stream}} }
+
+func (c *Chunks) Read(p []byte) (int, error)  { return c.in.Read(p) }
+func (c *Chunks) Write(p []byte) (int, error) { return chunkWriter{c.Conn}.Write(p) }
+
+// CloseWrite sends the empty chunk.
+func (c *Chunks) CloseWrite() error { return chunkWriter{c.Conn}.end() }
+
+// AwaitGone waits for the end of the stream.
+func (c *Chunks) AwaitGone() { _, _ = c.Conn.Read(make([]byte, 1)) }
+
+// Reset ends the stream.
+func (c *Chunks) Reset() { _ = c.Close() }
 
 // SendChunks copies src to a stream, and ends with the empty chunk.
 func SendChunks(stream io.Writer, src io.Reader) error {
-	for buf := make([]byte, 2+maxChunk); ; {
-		n, readErr := src.Read(buf[2:])
-		if n > 0 {
-			binary.BigEndian.PutUint16(buf, uint16(n))
-			if _, err := stream.Write(buf[:2+n]); err != nil {
-				return err
-			}
-		}
-		if errors.Is(readErr, io.EOF) {
-			_, err := stream.Write([]byte{0, 0})
-			return err
-		} else if readErr != nil {
-			return readErr
-		}
+	if _, err := io.Copy(chunkWriter{stream}, src); err != nil {
+		return err
 	}
+	return chunkWriter{stream}.end()
 }
 
 // ReceiveChunks copies from a stream to dst, up to the empty chunk.
 func ReceiveChunks(dst io.Writer, stream io.Reader) error {
-	for buf := make([]byte, maxChunk); ; {
-		if _, err := io.ReadFull(stream, buf[:2]); err != nil {
-			return err
+	_, err := io.Copy(dst, &chunkReader{from: stream})
+	return err
+}
+
+const maxChunk = 1<<16 - 1
+
+var errReset = errors.New("the connection was reset")
+
+type chunkReader struct {
+	from  io.Reader
+	left  int // of the chunk that is being read
+	ended bool
+}
+
+func (c *chunkReader) Read(p []byte) (int, error) {
+	if c.left == 0 && !c.ended {
+		var length [2]byte
+		if _, err := io.ReadFull(c.from, length[:]); err != nil {
+			return 0, errReset
 		}
-		chunk := buf[:binary.BigEndian.Uint16(buf)]
-		if len(chunk) == 0 {
-			return nil
-		}
-		if _, err := io.ReadFull(stream, chunk); err != nil {
-			return err
-		}
-		if _, err := dst.Write(chunk); err != nil {
-			return err
-		}
+		c.left = int(binary.BigEndian.Uint16(length[:]))
+		c.ended = c.left == 0
 	}
+	if c.ended {
+		return 0, io.EOF
+	}
+	n, err := c.from.Read(p[:min(len(p), c.left)])
+	if c.left -= n; err != nil {
+		return n, errReset
+	}
+	return n, nil
+}
+
+type chunkWriter struct{ to io.Writer }
+
+var chunkBuffers = sync.Pool{New: func() any { return new([]byte) }}
+
+// Write sends all its chunks in one write, since each costs a guest an interrupt.
+func (c chunkWriter) Write(p []byte) (int, error) {
+	buf := chunkBuffers.Get().(*[]byte)
+	defer chunkBuffers.Put(buf)
+	*buf = (*buf)[:0]
+	for chunk := range slices.Chunk(p, maxChunk) {
+		*buf = append(binary.BigEndian.AppendUint16(*buf, uint16(len(chunk))), chunk...)
+	}
+	if _, err := c.to.Write(*buf); err != nil {
+		return 0, err
+	}
+	return len(p), nil
+}
+
+func (c chunkWriter) end() error {
+	_, err := c.to.Write([]byte{0, 0})
+	return err
 }

@@ -38,7 +38,11 @@ type Start struct {
 // ServiceSimulator takes 64 bytes of report data and returns simulated evidence.
 const ServiceSimulator byte = 1
 
-// ServiceEgress connects the agent to a destination that the manifest allows.
+// ServiceRelay connects the agent to a destination that the manifest allows.
+const ServiceRelay byte = 6
+
+// ServiceEgress is ServiceRelay, but the host sends the upstream's bytes as they are. The
+// agent then cannot tell a reset from a close.
 const ServiceEgress byte = 2
 
 // MaxEvidence bounds evidence together with its certificates and collateral.

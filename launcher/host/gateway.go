@@ -2,13 +2,13 @@ package host
 
 import (
 	"context"
-	"io"
 	"net"
 	"net/netip"
 	"net/url"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/cloister/cloister/attest/manifest"
@@ -40,6 +40,10 @@ type guestGateway struct {
 	Gateway
 	rules            []manifest.Egress
 	upload, download byteCap
+	// free is how many more connections the agent would open.
+	free atomic.Int64
+	// stallLimit is how long a server may read nothing while none is free.
+	stallLimit time.Duration
 
 	mu    sync.Mutex
 	names map[string][]string // that each wildcard has stood for
@@ -56,15 +60,17 @@ func (g Gateway) open(spec Spec) *guestGateway {
 			return new(net.Dialer).DialContext(ctx, "tcp", address)
 		}
 	}
-	return &guestGateway{
-		Gateway: g, rules: spec.Egress, names: make(map[string][]string),
+	opened := &guestGateway{
+		Gateway: g, rules: spec.Egress, names: make(map[string][]string), stallLimit: 30 * time.Second,
 		// With the one byte more, the agent sees that the cap was passed, and can say so.
 		upload: byteCap{limit: spec.MaxUpload}, download: byteCap{limit: spec.MaxDownload, grace: 1},
 	}
+	opened.free.Store(int64(wire.MaxUpstreams(spec.Memory)))
+	return opened
 }
 
 // serve carries one connection, until the guest is done with it or ctx ends.
-func (g *guestGateway) serve(ctx context.Context, guest net.Conn) {
+func (g *guestGateway) serve(ctx context.Context, guest net.Conn, service byte) {
 	to, err := wire.ReadDestination(guest)
 	if err != nil {
 		return
@@ -75,20 +81,13 @@ func (g *guestGateway) serve(ctx context.Context, guest net.Conn) {
 	if reach != wire.Reached {
 		return
 	}
-	defer func() { _ = upstream.Close() }()
-	defer context.AfterFunc(ctx, func() { _ = upstream.Close() })()
-	go func() {
-		// Large writes, since each costs a guest an interrupt.
-		_, _ = io.CopyBuffer(g.download.apply(guest), struct{ io.Reader }{upstream}, make([]byte, 256<<10))
-		_ = guest.Close() // yamux closes only this direction
-	}()
-	if wire.ReceiveChunks(g.upload.apply(upstream), guest) != nil {
-		return
-	}
-	if half, ok := upstream.(interface{ CloseWrite() error }); ok {
-		_ = half.CloseWrite()
-	}
-	_, _ = guest.Read(make([]byte, 1))
+	g.free.Add(-1)
+	defer g.free.Add(1)
+	near, far := guestEnd{wire.NewChunks(guest), service}, newUpstreamEnd(upstream)
+	go far.resetIfStalled(g.stallLimit, func() bool { return g.free.Load() <= 0 })
+	defer context.AfterFunc(ctx, func() { _ = far.Close() })()
+	// Large writes to the guest, since each costs it an interrupt.
+	wire.Relay(near, far, wire.Pass(far, g.upload.apply(near), 64<<10), wire.Pass(near, g.download.apply(far), 256<<10))
 }
 
 func (g *guestGateway) connect(ctx context.Context, to wire.Destination) (net.Conn, wire.Reach) {

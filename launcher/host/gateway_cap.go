@@ -16,24 +16,22 @@ type byteCap struct {
 
 func (c *byteCap) met() bool { return c.limit > 0 && c.used.Load() >= c.limit }
 
-func (c *byteCap) apply(to io.Writer) io.Writer {
+func (c *byteCap) apply(from io.Reader) io.Reader {
 	if c.limit == 0 {
-		return to
+		return from
 	}
-	return cappedWriter{c, to}
+	return cappedReader{c, from}
 }
 
-type cappedWriter struct {
+type cappedReader struct {
 	*byteCap
-	to io.Writer
+	from io.Reader
 }
 
-func (w cappedWriter) Write(p []byte) (int, error) {
-	size := int64(len(p))
-	over := w.used.Add(size) - w.grace - w.limit
-	if over <= 0 {
-		return w.to.Write(p)
+func (r cappedReader) Read(p []byte) (int, error) {
+	n, err := r.from.Read(p)
+	if over := min(r.used.Add(int64(n))-r.grace-r.limit, int64(n)); over > 0 {
+		return n - int(over), errors.New("the byte cap is met")
 	}
-	n, err := w.to.Write(p[:max(size-over, 0)])
-	return n, errors.Join(err, errors.New("the byte cap is met"))
+	return n, err
 }

@@ -117,15 +117,16 @@ func TestGatewayThroughAProxy(t *testing.T) {
 			return near, nil
 		}
 		agent, guest := net.Pipe()
-		go func() { g.serve(t.Context(), guest); _ = guest.Close() }()
+		go func() { g.serve(t.Context(), guest, wire.ServiceRelay); _ = guest.Close() }()
 		_, _ = agent.Write(wire.Destination{Host: "a.test", Port: 25}.Append(nil))
 		want := string(rune(c.want))
 		if c.want == wire.Reached {
-			want += "220 ready"
+			want += "\x00\x09220 ready\x00\x00"
 		}
-		if got, _ := io.ReadAll(agent); string(got) != want {
+		if got, _ := io.ReadAll(io.LimitReader(agent, int64(len(want)))); string(got) != want {
 			t.Errorf("%+v: the guest got %q", c, got)
 		}
+		_ = agent.Close()
 	}
 }
 
@@ -138,7 +139,7 @@ func TestGatewayCapsBytes(t *testing.T) {
 	}{
 		{Spec{}, ten + ten + ten, strings.Repeat(reached+ten, 3)},
 		{Spec{MaxUpload: 15}, ten + "01234", reached + ten + reached + ten + met},
-		{Spec{MaxDownload: 15}, ten + ten, reached + ten + reached + "012345" + met},
+		{Spec{MaxDownload: 15}, ten, reached + ten + reached + "012345" + met},
 		{Spec{MaxDownload: 20}, ten + ten, reached + ten + reached + ten + met},
 	} {
 		to, heard := wire.Destination{Host: "a.test", Port: 25}, make(chan []byte, 1)
@@ -156,14 +157,15 @@ func TestGatewayCapsBytes(t *testing.T) {
 		for range 3 {
 			agent, guest := net.Pipe()
 			_ = agent.SetDeadline(time.Now().Add(time.Minute))
-			go g.serve(t.Context(), keptOpen{guest})
+			go g.serve(t.Context(), keptOpen{guest}, wire.ServiceRelay)
 			_, _ = agent.Write(to.Append(nil))
 			buf := make([]byte, 100)
 			n, _ := agent.Read(buf)
 			if down += string(buf[:n]); string(buf[:n]) == reached {
 				n, _ = agent.Read(buf)
-				down += string(buf[:n])
-				_, _ = io.WriteString(agent, "\x00\x0a"+ten)
+				if down += string(buf[2:n]); n == 2+len(ten) {
+					_, _ = io.WriteString(agent, "\x00\x0a"+ten)
+				}
 				_ = agent.Close()
 				up += string(<-heard)
 			}

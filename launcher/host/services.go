@@ -15,7 +15,7 @@ import (
 // maxRequests bounds what one hostile guest can have the host hold open. Each
 // has buffers, which must stay in proportion to the memory that the guest was admitted
 // with. It is half as much again as an agent's connections to the network.
-func maxRequests(memory int64) int { return int(min(max(memory>>23, 32), 256)) * 3 / 2 }
+func maxRequests(memory int64) int { return wire.MaxUpstreams(memory) * 3 / 2 }
 
 // maxStreams also counts those that only the host has closed, each of which may
 // still hold what the guest sent on it.
@@ -52,8 +52,8 @@ func (l *Local) serveGuest(requests net.Listener, spec Spec, simulator *simulato
 				signing.Lock()
 				defer signing.Unlock()
 				_ = simulator.answer(conn) // the agent tells its owner that it got no evidence
-			case service[0] == wire.ServiceEgress:
-				egress.serve(ctx, conn)
+			case service[0] == wire.ServiceRelay, service[0] == wire.ServiceEgress:
+				egress.serve(ctx, conn, service[0])
 			case service[0] == wire.ServiceIdle:
 				link.serveIdle(ctx, conn)
 			}

@@ -24,6 +24,7 @@ import (
 	"github.com/cloister/cloister/attest/activity"
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/guest/internal/proxy"
+	"github.com/cloister/cloister/guest/internal/sys"
 )
 
 // ResolvConf is the workload's /etc/resolv.conf.
@@ -67,6 +68,10 @@ func (n *Network) Authority() []byte { return n.config.Authority }
 // Attach must be called once, on a thread in the workload's network namespace.
 func (n *Network) Attach() error {
 	if err := routeAllToLoopback(); err != nil {
+		return err
+	}
+	// The kernel then forgets a closed socket within a second, which is how the proxy tells it from a half-closed one.
+	if err := sys.Set("/proc/sys/net/ipv4/tcp_fin_timeout", "0"); err != nil {
 		return err
 	}
 	sockets, err := openSockets(n.config.Listeners())

@@ -37,7 +37,7 @@ func newUplink(m *manifest.Manifest, dialHost func() (net.Conn, error), now func
 		rules: m.Destinations(), dialHost: dialHost, now: now, log: log,
 		upload:   allowance{limit: m.Network.MaxUpload, verb: "send to", flag: "--max-upload"},
 		download: allowance{limit: m.Network.MaxDownload, verb: "receive from", flag: "--max-download"},
-		slots:    make(chan struct{}, min(max(m.Limits.Memory>>23, 32), 256)),
+		slots:    make(chan struct{}, wire.MaxUpstreams(m.Limits.Memory)),
 	}
 }
 
@@ -93,7 +93,7 @@ func (u *uplink) carry(ctx context.Context, local net.Conn, sent func()) {
 	defer func() { _ = stream.Close() }()
 	defer context.AfterFunc(ctx, func() { _ = stream.SetDeadline(time.Now()); _ = local.Close() })()
 	reach := []byte{byte(wire.Unreachable)}
-	if _, err := stream.Write(to.Append([]byte{wire.ServiceEgress})); err == nil {
+	if _, err := stream.Write(to.Append([]byte{wire.ServiceRelay})); err == nil {
 		_, _ = io.ReadFull(stream, reach)
 	}
 	if wire.Reach(reach[0]) == wire.CapMet && !up.spent() && !down.spent() {
@@ -103,32 +103,23 @@ func (u *uplink) carry(ctx context.Context, local net.Conn, sent func()) {
 	if _, _ = local.Write(reach); wire.Reach(reach[0]) != wire.Reached {
 		return
 	}
-	_ = binary.Write(local, binary.BigEndian, u.now().UnixMilli()) // relay notices a proxy that is gone
-	up.from, down.from = local, stream
-	relay(local, stream, up, down, sent)
+	_ = binary.Write(local, binary.BigEndian, u.now().UnixMilli()) // Relay notices a proxy that is gone
+	near, far := wire.NewChunks(local), hostEnd{wire.NewChunks(stream), sent}
+	up.from, down.from = near, far
+	// What is still on its way when the workload hangs up is read too, since the host has counted it.
+	wire.Relay(near, far, wire.Pass(far, up, 64<<10), wire.Pass(near, down, 64<<10))
 	u.log.Connect(activity.Connection{To: to.String(), HostVisible: rules[0].HostVisible, Count: 1, Sent: up.count, Received: down.count})
 }
 
-// relay copies both ways. A failure in one direction ends both.
-func relay(local, stream net.Conn, up, down *meter, sent func()) {
-	abort := func() { _ = local.Close(); _ = stream.Close() }
-	var uploading sync.WaitGroup
-	uploading.Go(func() {
-		defer sent()
-		if wire.SendChunks(stream, up) != nil {
-			abort()
-		}
-	})
-	if _, err := io.CopyBuffer(struct{ io.Writer }{local}, down, make([]byte, 128<<10)); err != nil {
-		abort()
-		// What is on its way would stay in memory, and the host has counted it.
-		unread, _ := io.Copy(io.Discard, stream)
-		down.spend(unread)
-	} else if half, ok := local.(*net.UnixConn); ok {
-		_ = half.CloseWrite()
-	}
-	uploading.Wait()
+// A hostEnd calls sent once it will send no more.
+type hostEnd struct {
+	*wire.Chunks
+	sent func()
 }
+
+func (h hostEnd) CloseWrite() error { defer h.sent(); return h.Chunks.CloseWrite() }
+func (h hostEnd) Close() error      { defer h.sent(); return h.Chunks.Close() }
+func (h hostEnd) Reset()            { _ = h.Close() }
 
 // An allowance is the cap on one direction, for all connections together.
 type allowance struct {

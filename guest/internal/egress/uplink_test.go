@@ -15,6 +15,8 @@ import (
 	"github.com/cloister/cloister/guest/wire"
 )
 
+func chunk(data string) string { return "\x00" + string(rune(len(data))) + data }
+
 // The proxy is not trusted to keep to the rules or the caps, and nor is the host.
 func TestUplink(t *testing.T) {
 	var log activity.Recorder
@@ -25,7 +27,7 @@ func TestUplink(t *testing.T) {
 		near, far := net.Pipe()
 		go func() {
 			_, _ = far.Read(make([]byte, 300))
-			_, _ = io.WriteString(far, string(rune(wire.Reached))+"0123456789")
+			_, _ = io.WriteString(far, string(rune(wire.Reached))+chunk("0123456789")+chunk(""))
 			_ = far.Close()
 		}()
 		return near, nil
@@ -40,7 +42,7 @@ func TestUplink(t *testing.T) {
 		host  string
 		reach wire.Reach
 		data  string
-	}{{"b.test", wire.NotListed, ""}, {"a.test", wire.Reached, now + "0123456789"}, {"a.test", wire.Reached, now + "01234"}, {"a.test", wire.CapMet, ""}} {
+	}{{"b.test", wire.NotListed, ""}, {"a.test", wire.Reached, now + chunk("0123456789") + chunk("")}, {"a.test", wire.Reached, now + chunk("01234")}, {"a.test", wire.CapMet, ""}} {
 		conn, err := net.Dial("unix", requests.Addr().String())
 		if err != nil {
 			t.Fatal(err)
@@ -74,7 +76,7 @@ func TestUplinkCountsWhatNobodyReads(t *testing.T) {
 			go func() { _, _ = io.Copy(io.Discard, far) }()
 			<-hungUp
 			for range 3 {
-				_, _ = io.WriteString(far, "0123456789")
+				_, _ = io.WriteString(far, chunk("0123456789"))
 			}
 			_ = far.Close()
 		}()

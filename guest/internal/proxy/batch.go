@@ -74,12 +74,16 @@ func (b *batcher) send() {
 // record, which would lose what is still waiting.
 func (*batcher) SetWriteDeadline(time.Time) error { return nil }
 
-// Close waits until the workload has room for what is left, or has gone.
-func (b *batcher) Close() error {
+// flush waits until the workload has room for what is left, or has gone.
+func (b *batcher) flush() {
 	b.mu.Lock()
+	defer b.mu.Unlock()
 	for b.sending {
 		b.changed.Wait()
 	}
-	b.mu.Unlock()
+}
+
+func (b *batcher) Close() error {
+	b.flush()
 	return b.Conn.Close()
 }

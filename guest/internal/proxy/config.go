@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/guest/wire"
 )
 
 // A Config is all that a Proxy is told.
@@ -18,6 +19,8 @@ type Config struct {
 	Roots   [][]byte
 	Headers []Header
 	Gate    manifest.Packages
+	// MaxUpstreams is how many connections the agent carries at once.
+	MaxUpstreams int
 	// Authority, with its key, signs the certificates that the workload is shown.
 	Authority, AuthorityKey []byte
 }
@@ -32,6 +35,7 @@ type Header struct {
 // NewConfig runs in the agent. secrets holds the values of m's credentials.
 func NewConfig(m *manifest.Manifest, secrets map[string][]byte) (c Config, err error) {
 	c = Config{Rules: slices.Concat(m.Egress, m.Network.Packages.Hosts()), Roots: m.Network.Roots, Gate: m.Network.Packages}
+	c.MaxUpstreams = wire.MaxUpstreams(m.Limits.Memory)
 	for _, credential := range m.Network.Credentials {
 		h, err := newHeader(credential, secrets[credential.Secret])
 		if err != nil {

@@ -5,6 +5,7 @@ package proxy
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"crypto/tls"
 	"io"
 	"net"
@@ -17,6 +18,8 @@ import (
 	"testing"
 
 	"golang.org/x/net/dns/dnsmessage"
+	xhttp2 "golang.org/x/net/http2"
+	"golang.org/x/net/http2/hpack"
 
 	"github.com/cloister/cloister/attest/activity"
 	"github.com/cloister/cloister/attest/manifest"
@@ -117,43 +120,78 @@ func handshakeBytes(stream []byte) (joined []byte) {
 	return joined
 }
 
-// A request that passes is within the rule as an upstream will read it.
+// relayed returns what a server gets of the bytes that a workload sends, if it says nothing itself.
+func relayed(t *testing.T, text string) []byte {
+	rules := []manifest.Egress{{Host: "a.test", Port: 80, HostVisible: true, Methods: []string{"GET", "POST"}, Path: "/v1"}}
+	p, client, server := unconnected(rules...), &recording{in: *bytes.NewBufferString(text)}, new(recording)
+	gone := newWorkload(new(net.TCPConn), target{wire.Destination{Host: "a.test", Port: 80}, rules}, nil, func() {})
+	c := newHTTP1(&session{Proxy: p, workload: gone, client: newPeer(client), server: newPeer(server)})
+	c.http2.greeted.Store(true)
+	_ = c.requests()
+	checkHints(t, p)
+	return server.out.Bytes()
+}
+
+func checkRequest(t *testing.T, host, target string, methods ...string) {
+	sent, _, _ := strings.Cut(target, "?")
+	if _, rest, absolute := strings.Cut(sent, "://"); absolute && sent[0] != '/' {
+		sent = rest[strings.Index(rest+"/", "/"):]
+	}
+	for range 3 { // as it is, decoded, and decoded again
+		if !strings.HasPrefix(path.Clean(strings.ReplaceAll(sent, `\`, "/"))+"/", "/v1/") {
+			t.Fatalf("%q leads to %q", target, sent)
+		}
+		if decoded, err := url.PathUnescape(sent); err == nil {
+			sent = decoded
+		}
+	}
+	if !strings.HasPrefix(strings.ToLower(host), "a.test") || slices.ContainsFunc(methods, func(m string) bool { return m != http.MethodGet && m != http.MethodPost }) {
+		t.Fatalf("%q passes for %q", methods, host)
+	}
+}
+
+// What passes is unchanged, and another parser finds in it only requests within the rule.
 func FuzzRequest(f *testing.F) {
 	for _, start := range []string{
 		"GET /v1/a?b=c HTTP/1.1", "GET /v1/%2e%2E/x HTTP/1.1", "GET /v1/a;/.b/%2fc HTTP/1.0", "POST https://u@a.test:443/v1 HTTP/1.1\r\nContent-Length: 0",
 		"GET /v1 HTTP/1.1\r\nX-HTTP-Method-Override: POST", "GET /v1 HTTP/1.1\r\nX_Original_URL: /x", "GET /v1/ HTTP/1.1\r\nUpgrade: h2c",
 		"GET /v1/ HTTP/1.1\r\nUpgrade: websocket", "CONNECT a.test:443 HTTP/1.1", "OPTIONS * HTTP/1.1",
-		"GET /" + strings.Repeat("long", 100) + " HTTP/1.1",
+		"GET /" + strings.Repeat("long", 100) + " HTTP/1.1", "POST /v1 HTTP/1.1\r\nTransfer-Encoding: chunked", "POST /v1 HTTP/1.1\r\nContent-Length: 13",
 	} {
-		f.Add(start + "\r\nHost: a.test\r\n\r\n")
+		f.Add(start + "\r\nHost: a.test\r\n\r\n1;a\r\nb\r\n0\r\n\r\nGET /v2 HTTP/1.1\r\nHost: a.test\r\n\r\n")
 	}
-	rules := []manifest.Egress{{Host: "a.test", Port: 443, Methods: []string{"GET", "POST"}, Path: "/v1"}}
 	f.Fuzz(func(t *testing.T, text string) {
-		r, err := http.ReadRequest(bufio.NewReader(strings.NewReader(text)))
-		if err != nil {
+		got := relayed(t, text)
+		if strings.HasPrefix(text, preface) {
 			return
+		} else if !strings.HasPrefix(text, string(got)) {
+			t.Fatalf("passed on %q", got)
 		}
-		p := unconnected(rules...)
-		err = (&webServer{Proxy: p}).judge(r, target{wire.Destination{Host: "a.test", Port: 443}, rules})
-		if checkHints(t, p); err != nil {
-			return
-		}
-		sent, _, _ := strings.Cut(r.URL.RequestURI(), "?")
-		for range 3 { // as it is, decoded, and decoded again
-			if !strings.HasPrefix(path.Clean(strings.ReplaceAll(sent, `\`, "/"))+"/", "/v1/") {
-				t.Fatalf("%q leads to %q", r.URL.RequestURI(), sent)
+		for in := bufio.NewReader(bytes.NewReader(got)); ; {
+			r, err := http.ReadRequest(in)
+			if err != nil {
+				return
 			}
-			if decoded, err := url.PathUnescape(sent); err == nil {
-				sent = decoded
+			checkRequest(t, r.Host, r.RequestURI, append(r.Header.Values("X-Http-Method-Override"), r.Method)...)
+			if _, err := io.Copy(io.Discard, r.Body); err != nil {
+				return
 			}
 		}
-		for _, method := range append(r.Header.Values("X-Http-Method-Override"), r.Method) {
-			if method != http.MethodGet && method != http.MethodPost {
-				t.Fatalf("%q passes", method)
+	})
+}
+
+// The same holds for frames, also after a request has been dropped from among them.
+func FuzzFrames(f *testing.F) {
+	c := new(framer)
+	f.Add(greeting[0][1+len(preface):] + greeting[2][1:] + c.headers(1, 0, call("a.test", "POST", "/v1", "content-length", "1")...) + raw(frameData, flagPadded, 1, "\x01a\x00") +
+		c.headers(1, flagEndStream, "a", "b") + c.headers(3, 0, call("a.test", "GET", "/v2")...) + c.headers(5, 0, call("a.test", "GET", "/v1")...))
+	f.Fuzz(func(t *testing.T, text string) {
+		frames := xhttp2.NewFramer(nil, bytes.NewReader(relayed(t, preface+text)[len(preface):]))
+		frames.ReadMetaHeaders = hpack.NewDecoder(firstTableSize, nil)
+		for frame, err := frames.ReadFrame(); err == nil; frame, err = frames.ReadFrame() {
+			if h, ok := frame.(*xhttp2.MetaHeadersFrame); ok && len(h.PseudoFields()) > 0 {
+				checkRequest(t, cmp.Or(h.PseudoValue("authority"), "a.test"), h.PseudoValue("path"), h.PseudoValue("method"))
 			}
-		}
-		if r.Header.Get("Upgrade")+r.Header.Get("X-Original-Url") != "" || !strings.HasPrefix(strings.ToLower(r.Host), "a.test") {
-			t.Fatalf("passed for %q with %v", r.Host, r.Header)
 		}
 	})
 }
@@ -190,7 +228,7 @@ func FuzzMask(f *testing.F) {
 				}
 			}
 		}
-		got, err := io.ReadAll(&maskedBody{ReadCloser: io.NopCloser(&pieces{body, sizes}), mask: &mask{h.Hide, func() {}}, response: new(http.Response)})
+		got, err := io.ReadAll(newMaskedBody(io.NopCloser(&pieces{body, sizes}), &mask{h.Hide, func() {}}))
 		if err != nil || !bytes.Equal(got, want) {
 			t.Fatalf("got %q, %v, want %q", got, err, want)
 		}

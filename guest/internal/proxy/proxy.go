@@ -5,6 +5,7 @@
 package proxy
 
 import (
+	"bufio"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -25,10 +26,9 @@ import (
 )
 
 const (
-	// maxConnections bounds the proxy's memory, which no limit of the workload's does.
-	maxConnections = 512
 	// lastWords is how long Finish waits.
-	lastWords = 5 * time.Second
+	lastWords  = 5 * time.Second
+	bufferSize = 64 << 10
 )
 
 // A Proxy serves one workload. Its methods are for one goroutine.
@@ -41,13 +41,13 @@ type Proxy struct {
 
 	authority  *authority
 	headers    []Header
-	web        *webServer
+	local      *localServer
 	upstream   *upstream
 	gate       *gate.Gate
 	installers atomic.Int32 // open connections to the gate
 	gateHosts  []string
 
-	slots chan struct{}
+	slots *slots
 	// unheard counts the connections on which the workload may have said more.
 	unheard sync.WaitGroup
 }
@@ -57,7 +57,7 @@ type Proxy struct {
 func New(c Config, dialAgent func() (net.Conn, error), log *activity.Recorder, spool ...*os.File) (p *Proxy, err error) {
 	p = &Proxy{
 		rules: c.Rules, names: newNames(c.Rules), log: log, dialAgent: dialAgent,
-		headers: c.Headers, slots: make(chan struct{}, maxConnections),
+		headers: c.Headers, slots: newSlots(c.MaxUpstreams),
 	}
 	if c.Authority != nil {
 		if p.authority, err = openAuthority(c.Authority, c.AuthorityKey); err != nil {
@@ -65,7 +65,7 @@ func New(c Config, dialAgent func() (net.Conn, error), log *activity.Recorder, s
 		}
 	}
 	p.upstream = newUpstream(p, c.Roots)
-	p.web = newWebServer(p)
+	p.local = newLocalServer(p)
 	for _, e := range c.Gate.Hosts() {
 		p.gateHosts = append(p.gateHosts, e.Host)
 	}
@@ -102,9 +102,7 @@ func (p *Proxy) Take(conn *net.TCPConn, at netip.AddrPort) {
 		reset(conn) // Saw has logged it
 		return
 	}
-	select {
-	case p.slots <- struct{}{}:
-	default:
+	if !p.slots.take() {
 		p.log.Deny("connect to "+to.String(), fmt.Sprintf("%d connections are open already", maxConnections), "")
 		reset(conn)
 		return
@@ -115,17 +113,17 @@ func (p *Proxy) Take(conn *net.TCPConn, at netip.AddrPort) {
 	if gated {
 		p.installers.Add(1)
 	}
-	done := sync.OnceFunc(func() {
+	w := newWorkload(conn, to, heard, func() {
 		if gated && p.installers.Add(-1) == 0 {
 			p.gate.Settle()
 		}
 		heard()
-		<-p.slots
+		p.slots.free()
 	})
 	if to.rules[0].IsHTTP() {
-		go p.web.take(&webConn{Conn: newBatcher(conn), to: to, done: done})
+		go p.serveWeb(w)
 	} else {
-		go func() { defer done(); p.relay(conn, to, heard) }()
+		go p.relay(w)
 	}
 }
 
@@ -185,11 +183,15 @@ func destinationFlag(to wire.Destination) string {
 
 // dial connects to an upstream, through the agent and the host. It also returns the
 // agent's time, which the host cannot put back as it can this process's.
-func (p *Proxy) dial(to wire.Destination) (_ net.Conn, now time.Time, _ error) {
+func (p *Proxy) dial(to wire.Destination) (_ *link, now time.Time, _ error) {
 	conn, err := p.dialAgent()
 	if err != nil {
 		return nil, now, err
 	}
+	conn = readAhead{conn, bufio.NewReaderSize(conn, bufferSize)}
+	answered, release := p.slots.ask()
+	defer answered()
+	l := &link{wire.NewChunks(conn), release}
 	var reach [1]byte
 	if _, err := conn.Write(to.Append(nil)); err == nil {
 		_, _ = io.ReadFull(conn, reach[:])
@@ -199,10 +201,10 @@ func (p *Proxy) dial(to wire.Destination) (_ net.Conn, now time.Time, _ error) {
 	case wire.Reached:
 		var millis int64
 		if binary.Read(conn, binary.BigEndian, &millis) == nil {
-			return conn, time.UnixMilli(millis), nil
+			return l, time.UnixMilli(millis), nil
 		}
 	case wire.CapMet:
-		_ = conn.Close()
+		_ = l.Close()
 		return nil, now, &denial{tried: "connect to " + to.String(), rule: "the run's byte cap is met"} // the agent has logged it
 	case wire.NotListed:
 		rule = "the host's list does not allow it"
@@ -213,9 +215,30 @@ func (p *Proxy) dial(to wire.Destination) (_ net.Conn, now time.Time, _ error) {
 	case wire.ProxyFailed:
 		rule = "the host's upstream proxy refused, or could not be reached"
 	}
-	_ = conn.Close()
+	_ = l.Close()
 	return nil, now, p.deny("connect to "+to.String(), rule, flag)
 }
+
+// A link is a connection to an upstream, for which the agent holds a slot.
+type link struct {
+	*wire.Chunks
+	release func()
+}
+
+func (l *link) Close() error { l.release(); return l.Chunks.Close() }
+func (l *link) Reset()       { _ = l.Close() }
+
+// SetWriteDeadline does nothing. TLS sets one in the past once it has written its last
+// record, which would fail CloseWrite.
+func (*link) SetWriteDeadline(time.Time) error { return nil }
+
+// readAhead saves a system call for most chunks and TLS records.
+type readAhead struct {
+	net.Conn
+	buffered *bufio.Reader
+}
+
+func (r readAhead) Read(p []byte) (int, error) { return r.buffered.Read(p) }
 
 func isDenial(err error) bool {
 	_, ok := errors.AsType[*denial](err)

@@ -6,15 +6,12 @@ import (
 	"bufio"
 	"context"
 	"crypto/tls"
-	"crypto/x509"
-	"encoding/binary"
 	"fmt"
 	"io"
 	"net"
 	"net/http"
 	"net/http/httptest"
 	"net/http/httptrace"
-	"net/netip"
 	"net/textproto"
 	"slices"
 	"strings"
@@ -25,7 +22,6 @@ import (
 
 	"github.com/cloister/cloister/attest/activity"
 	"github.com/cloister/cloister/attest/manifest"
-	"github.com/cloister/cloister/guest/wire"
 )
 
 const secret = "sk-very/secret"
@@ -39,45 +35,24 @@ func must[T any](value T, err error) T {
 
 // start returns the client of a workload that may reach example.com, with a
 // credential, and www.example.com. handler plays both.
-func start(t *testing.T, h2 bool, handler http.HandlerFunc) (*http.Client, *activity.Recorder) {
+func start(t testing.TB, h2 bool, handler http.HandlerFunc) (*http.Client, *activity.Recorder) {
 	return startAt(t, time.Now, h2, handler)
 }
 
 // startAt is start, for an agent whose time is now.
-func startAt(t *testing.T, now func() time.Time, h2 bool, handler http.HandlerFunc) (*http.Client, *activity.Recorder) {
+func startAt(t testing.TB, now func() time.Time, h2 bool, handler http.HandlerFunc) (*http.Client, *activity.Recorder) {
 	server := httptest.NewUnstartedServer(handler)
 	server.EnableHTTP2 = h2
 	server.StartTLS()
 	t.Cleanup(server.Close)
-	m := &manifest.Manifest{Egress: []manifest.Egress{{Host: "example.com", Port: 443}, {Host: "www.example.com", Port: 443}}}
-	m.Network.Roots = [][]byte{server.Certificate().Raw}
-	m.Network.Credentials = []manifest.Credential{{Secret: "key", Host: "example.com", Header: "x-api-key"}}
-	config, log := must(NewConfig(m, map[string][]byte{"key": []byte(secret + "\n")})), new(activity.Recorder)
-	p := must(New(config, func() (net.Conn, error) {
-		near, far := net.Pipe()
-		upstream, err := net.Dial("tcp", server.Listener.Addr().String())
-		go func() {
-			must(wire.ReadDestination(far))
-			must(far.Write(binary.BigEndian.AppendUint64([]byte{byte(wire.Reached)}, uint64(now().UnixMilli()))))
-			go func() { _, _ = io.Copy(upstream, far); _ = upstream.Close() }()
-			_, _ = io.Copy(far, upstream)
-			_ = far.Close()
-		}()
-		return near, err
-	}, log))
-	listener := must(net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)}))
-	t.Cleanup(func() { _ = listener.Close() })
-	roots := x509.NewCertPool()
-	roots.AddCert(must(x509.ParseCertificate(config.Authority)))
-	transport := &http.Transport{TLSClientConfig: &tls.Config{RootCAs: roots}, Protocols: new(http.Protocols), DialContext: func(_ context.Context, _, address string) (net.Conn, error) {
-		conn, err := net.Dial("tcp", listener.Addr().String())
-		p.Take(must(listener.AcceptTCP()), netip.AddrPortFrom(fixedAddress(m.Egress, destination(address).Host), 443))
-		return conn, err
+	r := newRig(t, server.Listener.Addr(), server.Certificate().Raw, now, "example.com", "www.example.com", "down.test")
+	transport := &http.Transport{TLSClientConfig: &tls.Config{RootCAs: r.roots}, Protocols: new(http.Protocols), DialContext: func(_ context.Context, _, address string) (net.Conn, error) {
+		return r.connect(destination(address).Host, 443), nil
 	}}
 	transport.Protocols.SetHTTP1(!h2)
 	transport.Protocols.SetHTTP2(h2)
 	t.Cleanup(transport.CloseIdleConnections)
-	return &http.Client{Transport: transport}, log
+	return &http.Client{Transport: transport, Timeout: patience}, r.log
 }
 
 // everything returns all that a workload can see of a response.
@@ -88,7 +63,7 @@ func everything(t *testing.T, client *http.Client, url string) string {
 	})
 	response, err := client.Do(must(http.NewRequestWithContext(ctx, http.MethodGet, url, nil)))
 	if err != nil {
-		t.Fatal(err)
+		return err.Error()
 	}
 	defer func() { _ = response.Body.Close() }()
 	body, _ := io.ReadAll(response.Body)
@@ -97,6 +72,17 @@ func everything(t *testing.T, client *http.Client, url string) string {
 
 // Each way shows the secret from a host with no credential, which is its control.
 func TestACredentialCannotComeBack(t *testing.T) {
+	raw := func(text string) func(http.ResponseWriter) {
+		return func(w http.ResponseWriter) {
+			conn, _, err := http.NewResponseController(w).Hijack()
+			if err != nil {
+				_, _ = io.WriteString(w, secret) // HTTP/2 has no status line
+				return
+			}
+			_, _ = io.WriteString(conn, text)
+			_ = conn.Close()
+		}
+	}
 	ways := map[string]func(http.ResponseWriter){
 		"body":        func(w http.ResponseWriter) { _, _ = io.WriteString(w, strings.Repeat(".", bufferSize-5)+secret) },
 		"json":        func(w http.ResponseWriter) { _, _ = io.WriteString(w, strings.ReplaceAll(secret, "/", `\/`)) },
@@ -107,15 +93,14 @@ func TestACredentialCannotComeBack(t *testing.T) {
 			w.WriteHeader(http.StatusOK)
 			w.Header().Set("Echo", secret)
 		},
-		"malformed": func(w http.ResponseWriter) {
-			conn, _, err := http.NewResponseController(w).Hijack()
-			if err != nil {
-				_, _ = io.WriteString(w, secret) // HTTP/2 has no status line
-				return
+		"chunks": func(w http.ResponseWriter) {
+			for i := range secret {
+				_, _ = io.WriteString(w, secret[i:i+1])
+				_ = http.NewResponseController(w).Flush()
 			}
-			_, _ = io.WriteString(conn, secret+"\r\n\r\n")
-			_ = conn.Close()
 		},
+		"reason":    raw("HTTP/1.1 200 " + secret + "\r\nConnection: close\r\n\r\n"),
+		"malformed": raw(secret + "\r\n\r\n"),
 	}
 	for _, h2 := range []bool{false, true} {
 		client, log := start(t, h2, func(w http.ResponseWriter, r *http.Request) {
@@ -138,25 +123,139 @@ func TestACredentialCannotComeBack(t *testing.T) {
 	}
 }
 
+// The client here reads bytes, as no library would show all of these.
+func TestACredentialIsMaskedWhereverItLies(t *testing.T) {
+	const chunked = "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+	p, stars := newRoute(t, "example.com"), strings.Repeat("*", len(secret))
+	request := func(version string) string { return "GET / HTTP/" + version + "\r\nHost: example.com\r\n\r\n" }
+	goAway := raw(frameSettings, 0, 0, "") + raw(frameGoAway, 0, 0, "\x00\x00\x00\x00\x00\x00\x00\x00"+secret)
+	for _, c := range [][3]string{
+		{request("1.1"), chunked + "3;" + secret + "\r\nsk-\r\nb\r\nvery/secret\r\n0\r\n" + strings.ToUpper(secret) + ": a\r\n\r\n",
+			chunked + "3;" + stars + "\r\n***\r\nb\r\n***********\r\n0\r\n" + stars + ": a\r\n\r\n"},
+		{request("1.1"), chunked + "e\r\nsk-very/secre", chunked + "e\r\n"},
+		{request("1.1"), "HTTP/1.1 200 OK\r\nA: sk-very/secre", ""},
+		{request("1.1"), "HTTP/1.1 200 OK\r\n\r\nthe end", "HTTP/1.1 200 OK\r\n\r\nthe end"},
+		{request("1.0"), "HTTP/1.1 200 OK\r\n\r\nsk-very/secre", "HTTP/1.1 200 OK\r\n\r\n"},
+		{strings.Replace(request("1.1"), "\n", "\nConnection: close\r\n", 1), "HTTP/1.1 200 OK\r\n\r\nsk-very/secre", "HTTP/1.1 200 OK\r\n\r\n"},
+		{preface, goAway + raw(0x42, 0, 0, secret), strings.ReplaceAll(goAway, secret, stars)},
+	} {
+		client, server := p.pair(t, p.rules[0], false, nil, nil)
+		must(io.WriteString(client, c[0]))
+		must(server.Read(make([]byte, 1000)))
+		must(io.WriteString(server, c[1]))
+		_ = server.tcp.CloseWrite()
+		if got, _ := io.ReadAll(client); string(got) != c[2] {
+			t.Errorf("of %q the workload saw %q", c[1], got)
+		}
+	}
+}
+
+// The first response has no body, so the second would pass for it, and end within the credential.
+func TestRequestsWithACredentialGoOneAtATime(t *testing.T) {
+	const request = "GET / HTTP/1.1\r\nHost: example.com\r\n\r\n"
+	p := newRoute(t, "example.com")
+	client, server := p.pair(t, p.rules[0], false, nil, nil)
+	must(io.WriteString(client, strings.Repeat(request, 3)))
+	in := bufio.NewReader(server)
+	for _, answer := range []string{ok[1:], "HTTP/1.1 200 OK\r\nContent-Length: 50\r\n\r\n"} {
+		must(http.ReadRequest(in))
+		must(io.WriteString(server, answer))
+		must(io.ReadFull(client, make([]byte, len(answer))))
+	}
+	reset(client.tcp)
+	if rest, _ := io.ReadAll(in); len(rest) > 0 {
+		t.Errorf("in the middle of a response the server got %q", rest)
+	}
+}
+
+func TestGRPCIsNoWayAroundTheMask(t *testing.T) {
+	const short = "\x00\x00\x00\x00\x03" // a message that ends within the credential
+	client, _ := start(t, true, func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Content-Type", "application/grpc")
+		if name, value, _ := strings.Cut(r.URL.RawQuery, "="); name != "" {
+			w.Header().Set(name, value)
+		}
+		_, _ = io.WriteString(w, short+secret[:3])
+		_ = http.NewResponseController(w).Flush()
+		_, _ = io.WriteString(w, secret[3:]+r.Header.Get("Grpc-Accept-Encoding"))
+	})
+	for query, want := range map[string]string{
+		"": "***********identity", "Content-Length=27": short + "**************identity", "Grpc-Encoding=gzip": "could not search it for the credential\n",
+	} {
+		r := must(http.NewRequest(http.MethodPost, "https://example.com/?"+query, nil))
+		r.Header = http.Header{"Content-Type": {"application/grpc"}, "Grpc-Accept-Encoding": {"gzip"}}
+		response := must(client.Do(r))
+		if got := must(io.ReadAll(response.Body)); !strings.HasSuffix(string(got), want) {
+			t.Errorf("%s: got %q", query, got)
+		}
+		_ = response.Body.Close()
+	}
+}
+
+// Each message ends in what could start a credential, and the next is sent only once it is answered.
+func TestGRPCWithACredential(t *testing.T) {
+	client, _ := start(t, true, func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Content-Type", "application/grpc")
+		_ = http.NewResponseController(w).Flush()
+		for word := make([]byte, 1); must(io.ReadFull(r.Body, word)) == 1 && word[0] != '.'; {
+			for _, piece := range []string{"\x00\x00\x00\x00\x0f" + secret[:5], r.Header.Get("X-Api-Key")[5:] + string(word)} {
+				_, _ = io.WriteString(w, piece)
+				_ = http.NewResponseController(w).Flush()
+			}
+		}
+		w.Header().Set(http.TrailerPrefix+"Grpc-Status", "0")
+	})
+	body, send := io.Pipe()
+	response := must(client.Post("https://example.com/Chat", "application/grpc+proto", body))
+	defer func() { _ = response.Body.Close() }()
+	for _, word := range []string{"a", "b"} {
+		must(io.WriteString(send, word))
+		if got := must(io.ReadAll(io.LimitReader(response.Body, 20))); string(got[5:]) != "**************"+word {
+			t.Errorf("the message is %q", got)
+		}
+	}
+	must(io.WriteString(send, "."))
+	if rest := must(io.ReadAll(response.Body)); len(rest) > 0 || response.Trailer.Get("Grpc-Status") != "0" {
+		t.Errorf("the stream ends with %q, %v", rest, response.Trailer)
+	}
+}
+
+func TestHTTP2KeepsItsFieldsBesideACredential(t *testing.T) {
+	p := newRoute(t, "example.com")
+	client, server := p.pair(t, p.rules[0], false, []string{"h2"}, []string{"h2"})
+	sent := call("example.com", "GET", "/a%2Fb|", "zeta", "1", "x-api-key", "none", "cookie", "a", "zeta", strings.Repeat("~", 20000), "cookie", "b")
+	answer := []string{":status", "200", "zeta", "1", "alpha", "2", "zeta", "3"}
+	must(io.WriteString(client, preface+new(framer).headers(1, flagEndStream, sent...)))
+	read := func(from end, skip int) (pairs []string) {
+		in := newPeer(from)
+		must(in.in.Discard(skip))
+		for _, f := range must(newBlockReader(in, maxRequestHead).read(must(in.peekFrame()))).fields {
+			pairs = append(pairs, f.name, f.value)
+		}
+		return pairs
+	}
+	if sent[11] = secret; !slices.Equal(read(server, len(preface)), sent) {
+		t.Error("the server got other fields")
+	}
+	must(io.WriteString(server, raw(frameSettings, 0, 0, "")+new(framer).headers(1, flagEndStream, answer...)))
+	if got := read(client, frameHeadSize); !slices.Equal(got, answer) {
+		t.Errorf("the client got %q", got)
+	}
+}
+
 func TestMaskAcrossReads(t *testing.T) {
 	text := "sk-" + secret + secret + "\nsk-very/secre"
-	body := &maskedBody{
-		ReadCloser: io.NopCloser(iotest.OneByteReader(strings.NewReader(text))),
-		mask:       &mask{hide: []string{secret}, found: func() {}}, response: new(http.Response),
-	}
+	body := newMaskedBody(io.NopCloser(iotest.OneByteReader(strings.NewReader(text))), &mask{hide: []string{secret}, found: func() {}})
 	if err := iotest.TestReader(body, []byte(strings.ReplaceAll(text, secret, "**************"))); err != nil {
 		t.Error(err)
 	}
-	if right, wrong := body.undecided([]byte("\nsk-v")), body.undecided([]byte("\nsk-x")); right != wrong {
+	if right, wrong := body.masker.undecided([]byte("\nsk-v")), body.masker.undecided([]byte("\nsk-x")); right != wrong {
 		t.Errorf("a right guess has %d bytes held back, and a wrong one %d", right, wrong)
 	}
 }
 
 func TestOneCredentialDoesNotUnmaskAnother(t *testing.T) {
-	body := &maskedBody{
-		ReadCloser: io.NopCloser(iotest.OneByteReader(strings.NewReader("<" + secret + ">"))),
-		mask:       &mask{hide: []string{secret[:1], secret}, found: func() {}}, response: new(http.Response),
-	}
+	body := newMaskedBody(io.NopCloser(iotest.OneByteReader(strings.NewReader("<"+secret+">"))), &mask{hide: []string{secret[:1], secret}, found: func() {}})
 	if got, _ := io.ReadAll(body); string(got) != "<"+strings.Repeat("*", len(secret))+">" {
 		t.Errorf("the workload saw %s", got)
 	}
@@ -198,7 +297,7 @@ func TestStreamsStayLive(t *testing.T) {
 	for host, want := range map[string]string{"www.example.com": "ping", "example.com": "could show the credential"} {
 		request := must(http.NewRequest(http.MethodGet, "https://"+host, nil))
 		request.Header = http.Header{"Connection": {"Upgrade"}, "Upgrade": {"websocket"}}
-		socket, err := client.Do(request)
+		socket, err := client.Transport.RoundTrip(request)
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -26,15 +26,18 @@ const noEnd = math.MaxInt64 / 2
 var oneRange = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`^bytes=(\d{0,18})-(\d{0,18})$`) })
 
 // widen returns nil if r is to get the whole resource, which a server may always send.
-func widen(r *http.Request, margin int64) *part {
+func widen(r *request, margin int64) *part {
+	if r.method != http.MethodGet {
+		return nil
+	}
 	name := "Range"
-	if r.Header.Get("X-Ms-Range") != "" { // Azure's, which overrules it
+	if r.fields.get("X-Ms-Range") != "" { // Azure's, which overrules it
+		r.fields.remove(name)
 		name = "X-Ms-Range"
 	}
-	asked := oneRange().FindStringSubmatch(r.Header.Get(name))
-	r.Header.Del("Range")
-	r.Header.Del("X-Ms-Range")
-	if asked == nil || asked[1]+asked[2] == "" || r.Method != http.MethodGet {
+	asked := oneRange().FindStringSubmatch(r.fields.get(name))
+	if asked == nil || asked[1]+asked[2] == "" {
+		r.fields.remove(name)
 		return nil
 	}
 	p := &part{margin: margin, suffix: asked[1] == ""}
@@ -46,17 +49,17 @@ func widen(r *http.Request, margin int64) *part {
 	} else if asked[2] == "" {
 		to, p.last = "", noEnd
 	}
-	r.Header.Set(name, "bytes="+from+"-"+to)
+	r.fields.set(name, "bytes="+from+"-"+to)
 	return p
 }
 
-// narrow cuts a masked response down to p. It fails unless a margin, or the resource's
-// own end, lies on each side of what is left.
-func (p *part) narrow(response *http.Response) bool {
+// narrow makes r the head of a response for p alone. It returns nil unless a margin, or
+// the resource's own end, lies on each side of what is left.
+func (p *part) narrow(r *response) *piece {
 	var start, end, size int64
 	// An unknown size is "*".
-	if n, _ := fmt.Sscanf(response.Header.Get("Content-Range"), "bytes %d-%d/%d", &start, &end, &size); p == nil || n < 2 {
-		return false
+	if n, _ := fmt.Sscanf(r.fields.get("Content-Range"), "bytes %d-%d/%d", &start, &end, &size); p == nil || n < 2 {
+		return nil
 	}
 	total := "*"
 	if size > 0 {
@@ -70,23 +73,40 @@ func (p *part) narrow(response *http.Response) bool {
 		last = min(last, end-p.margin)
 	}
 	if start > max(first-p.margin, 0) {
-		return false
+		return nil
 	}
 	shown, length := fmt.Sprintf("%d-%d", first, last), last+1-first
 	if length <= 0 {
-		response.StatusCode, shown, length = http.StatusRequestedRangeNotSatisfiable, "*", 0
-	} else if _, err := io.CopyN(io.Discard, response.Body, first-start); err != nil {
-		return false
+		r.status, shown, length = http.StatusRequestedRangeNotSatisfiable, "*", 0
 	}
-	response.Header.Set("Content-Range", "bytes "+shown+"/"+total)
-	response.Header.Set("Content-Length", fmt.Sprint(length))
+	r.fields.set("Content-Range", "bytes "+shown+"/"+total)
+	r.fields.set("Content-Length", fmt.Sprint(length))
 	// These are of the wider part.
-	for _, name := range []string{"Content-Md5", "Content-Digest", "X-Ms-Content-Crc64"} {
-		response.Header.Del(name)
+	for _, name := range []string{"Transfer-Encoding", "Content-Md5", "Content-Digest", "X-Ms-Content-Crc64"} {
+		r.fields.remove(name)
 	}
-	response.ContentLength, response.Body = length, struct {
-		io.Reader
-		io.Closer
-	}{io.LimitReader(response.Body, length), response.Body}
-	return true
+	return &piece{skip: first - start, length: length}
+}
+
+// A piece is a writer that passes on length bytes, after it has dropped skip.
+type piece struct {
+	to           io.Writer
+	skip, length int64
+}
+
+// of returns the writer for a body that goes to w. A nil piece is all of it.
+func (p *piece) of(w io.Writer) io.Writer {
+	if p == nil {
+		return w
+	}
+	p.to = w
+	return p
+}
+
+func (p *piece) Write(b []byte) (int, error) {
+	skipped := min(p.skip, int64(len(b)))
+	n := min(p.length, int64(len(b))-skipped)
+	p.skip, p.length = p.skip-skipped, p.length-n
+	_, err := p.to.Write(b[skipped:][:n])
+	return len(b), err
 }

@@ -3,6 +3,7 @@
 package proxy
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"net/http"
@@ -38,34 +39,40 @@ func FuzzRange(f *testing.F) {
 	f.Fuzz(func(t *testing.T, asked, served string, before, after uint8) {
 		text := strings.Repeat("<", int(before)) + secret + strings.Repeat(">", int(after))
 		masked := strings.Replace(text, secret, strings.Repeat("*", len(secret)), 1)
+		sent := &request{method: http.MethodGet, fields: fields{{name: "Range", value: asked}}}
+		part := widen(sent, int64(len(secret)))
 		r, w := httptest.NewRequest(http.MethodGet, "/", nil), httptest.NewRecorder()
-		r.Header.Set("Range", asked)
-		part := widen(r, int64(len(secret)))
-		if served != "" {
-			r.Header.Set("Range", served)
-		}
+		r.Header.Set("Range", cmp.Or(served, sent.fields.get("Range")))
 		serveText(w, r, text)
-		response := w.Result()
-		response.Body = &maskedBody{ReadCloser: response.Body, mask: &mask{[]string{secret}, func() {}}, response: response}
-		defer func() { _ = response.Body.Close() }()
-		if response.StatusCode != http.StatusPartialContent || !part.narrow(response) {
+		head := &response{fields: fields{{name: "Content-Range", value: w.Header().Get("Content-Range")}}}
+		kept := part.narrow(head)
+		if w.Code != http.StatusPartialContent || kept == nil {
 			return
 		}
+		var got strings.Builder
+		body := &masker{mask: &mask{[]string{secret}, func() {}}, to: kept.of(&got)}
+		must(body.Write(w.Body.Bytes()))
+		body.flush()
 		var first, end int
-		if n, _ := fmt.Sscanf(response.Header.Get("Content-Range"), "bytes %d-%d", &first, &end); n == 2 {
+		if n, _ := fmt.Sscanf(head.fields.get("Content-Range"), "bytes %d-%d", &first, &end); n == 2 {
 			end++
 		}
-		if got := string(must(io.ReadAll(response.Body))); got != masked[first:end] {
-			t.Fatalf("%s reads %q, want %q", response.Header.Get("Content-Range"), got, masked[first:end])
+		if got.String() != masked[first:end] {
+			t.Fatalf("%s reads %q, want %q", head.fields.get("Content-Range"), &got, masked[first:end])
 		}
 	})
 }
 
 // Each range must read as it would from a server that held stars in the credential's place.
 func TestACredentialCannotBeReadInPieces(t *testing.T) {
+	t.Run("HTTP/1", func(t *testing.T) { readInPieces(t, false) })
+	t.Run("HTTP/2", func(t *testing.T) { readInPieces(t, true) })
+}
+
+func readInPieces(t *testing.T, h2 bool) {
 	const text = "0123456789abcdefghijklmnopqrstuvwxyz" + secret + "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 	masked := strings.Replace(text, secret, strings.Repeat("*", len(secret)), 1)
-	client, _ := start(t, false, func(w http.ResponseWriter, r *http.Request) {
+	client, _ := start(t, h2, func(w http.ResponseWriter, r *http.Request) {
 		switch r.URL.Path {
 		case "/unasked":
 			r.Header.Set("Range", "bytes=36-40")

@@ -10,46 +10,25 @@ import (
 	"io"
 	"net"
 	"slices"
-	"sync"
 
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/guest/wire"
 )
 
 // relay carries raw TCP. It connects at once, since many servers speak first.
-func (p *Proxy) relay(conn *net.TCPConn, to target, heard func()) {
-	upstream, _, err := p.dial(to.Destination)
+func (p *Proxy) relay(w *workload) {
+	upstream, _, err := p.dial(w.to.Destination)
 	if err != nil {
-		reset(conn)
+		w.Reset()
 		return
 	}
-	abort := func() { reset(conn); _ = upstream.Close() }
-	var sending sync.WaitGroup
-	sending.Go(func() {
-		defer heard()
-		opening, err := p.readOpening(conn, to)
-		if err == nil {
-			_, err = upstream.Write(opening)
+	wire.Relay(w, upstream, func() error {
+		opening, err := p.readOpening(w, w.to)
+		if err != nil {
+			return err
 		}
-		if err != nil || pass(upstream, conn) != nil {
-			abort()
-		}
-	})
-	if pass(conn, upstream) != nil {
-		abort()
-	}
-	sending.Wait()
-	_, _ = conn.Close(), upstream.Close()
-}
-
-// pass copies, in the kernel, up to the end of src, and passes that end on.
-func pass(dst, src net.Conn) error {
-	if _, err := io.Copy(dst, src); err != nil {
-		return err
-	}
-	if half, ok := dst.(interface{ CloseWrite() error }); ok {
-		return half.CloseWrite()
-	}
-	return nil
+		return wire.Pass(upstream, io.MultiReader(bytes.NewReader(opening), w), bufferSize)()
+	}, wire.Pass(w, upstream, 2*bufferSize))
 }
 
 // readOpening returns the workload's first bytes. If they start TLS, they must ask

@@ -3,7 +3,6 @@
 package proxy
 
 import (
-	"bufio"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
@@ -19,19 +18,30 @@ import (
 	"github.com/cloister/cloister/guest/wire"
 )
 
-// An upstream sends single requests. It follows no redirect: the workload must, and
-// that is a new request to judge.
+// An upstream makes verified connections, and sends the package gate's requests.
 type upstream struct {
 	*Proxy
-	roots        func() *x509.CertPool
-	sessions     tls.ClientSessionCache
-	http1, http2 *http.Transport
+	roots     func() *x509.CertPool
+	sessions  tls.ClientSessionCache
+	transport *http.Transport
 }
 
 func newUpstream(p *Proxy, extraRoots [][]byte) *upstream {
 	u := &upstream{Proxy: p, sessions: tls.NewLRUClientSessionCache(0)}
 	u.roots = sync.OnceValue(func() *x509.CertPool { return trustedRoots(extraRoots) })
-	u.http1, u.http2 = u.transport("http/1.1"), u.transport("h2", "http/1.1")
+	u.transport = &http.Transport{
+		DialContext: func(context.Context, string, string) (net.Conn, error) { return nil, errors.ErrUnsupported },
+		DialTLSContext: func(ctx context.Context, _, address string) (net.Conn, error) {
+			server, err := u.dialTLS(ctx, destination(address), []string{"http/1.1"})
+			if err != nil {
+				return nil, err
+			}
+			return server.secure, nil
+		},
+		DisableCompression: true, MaxResponseHeaderBytes: maxResponseHead,
+		// Idle connections hold the agent's slots, of which there are at least 32.
+		MaxIdleConns: 12, MaxIdleConnsPerHost: 12, IdleConnTimeout: 30 * time.Second,
+	}
 	return u
 }
 
@@ -52,44 +62,31 @@ func trustedRoots(extra [][]byte) *x509.CertPool {
 	return pool
 }
 
-func (u *upstream) transport(protocols ...string) *http.Transport {
-	return &http.Transport{
-		DialContext: func(_ context.Context, _, address string) (net.Conn, error) {
-			conn, _, err := u.dial(destination(address))
-			return conn, err
-		},
-		DialTLSContext: func(ctx context.Context, _, address string) (net.Conn, error) {
-			return u.dialTLS(ctx, destination(address), protocols)
-		},
-		ForceAttemptHTTP2: len(protocols) > 1, DisableCompression: true, MaxResponseHeaderBytes: 256 << 10,
-		// Idle connections hold the agent's slots, of which there are at least 32.
-		MaxIdleConns: 12, MaxIdleConnsPerHost: 12, IdleConnTimeout: 30 * time.Second,
-		ExpectContinueTimeout: time.Second, HTTP2: &http.HTTP2Config{MaxReceiveBufferPerStream: 256 << 10},
-	}
-}
-
 func destination(address string) wire.Destination {
 	host, port, _ := net.SplitHostPort(address) // the agent refuses what is malformed
 	n, _ := strconv.ParseUint(port, 10, 16)
 	return wire.Destination{Host: host, Port: uint16(n)}
 }
 
-func (u *upstream) dialTLS(ctx context.Context, to wire.Destination, protocols []string) (net.Conn, error) {
+func (u *upstream) dialTLS(ctx context.Context, to wire.Destination, protocols []string) (*peer, error) {
 	raw, now, err := u.dial(to)
 	if err != nil {
 		return nil, err
 	}
 	began := time.Now()
-	conn := tls.Client(readAhead{raw, bufio.NewReaderSize(raw, bufferSize)}, &tls.Config{
+	server := newPeer(raw)
+	server.secure = tls.Client(server.raw, &tls.Config{
 		ServerName: to.Host, RootCAs: u.roots(), NextProtos: protocols, ClientSessionCache: u.sessions,
 		Time: func() time.Time { return now.Add(time.Since(began)) },
 	})
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
-	if err = conn.HandshakeContext(ctx); err == nil {
-		return conn, nil
+	if err = server.secure.HandshakeContext(ctx); err == nil {
+		return server, nil
 	}
-	_ = raw.Close()
+	if _ = raw.Close(); errors.Is(err, context.Canceled) {
+		return nil, err
+	}
 	flag := ""
 	if _, ok := errors.AsType[x509.UnknownAuthorityError](err); ok {
 		flag = "--trust-root FILE"
@@ -97,21 +94,32 @@ func (u *upstream) dialTLS(ctx context.Context, to wire.Destination, protocols [
 	return nil, u.deny("connect to "+to.String(), "the upstream's TLS was not verified: "+err.Error(), flag)
 }
 
-// readAhead saves a system call for most TLS records.
-type readAhead struct {
-	net.Conn
-	buffered *bufio.Reader
-}
-
-func (r readAhead) Read(p []byte) (int, error) { return r.buffered.Read(p) }
-
+// RoundTrip masks what an index says, since the gate passes some of it on.
 func (u *upstream) RoundTrip(r *http.Request) (*http.Response, error) {
-	transport := u.http1
-	if r.ProtoMajor == 2 {
-		transport = u.http2
+	c := u.credentialsFor(r.URL.Hostname())
+	if c == nil {
+		return u.transport.RoundTrip(r)
 	}
-	if headers := headersFor(u.headers, r.URL.Hostname()); r.URL.Scheme == "https" && len(headers) > 0 {
-		return u.withCredentials(transport, r, headers)
+	r = r.Clone(r.Context())
+	r.Header.Set("Accept-Encoding", "identity")
+	for _, h := range c.headers {
+		r.Header.Set(h.Name, h.Value)
 	}
-	return transport.RoundTrip(r)
+	response, err := u.transport.RoundTrip(r)
+	if isDenial(err) {
+		return nil, err
+	} else if err != nil {
+		return nil, errUpstream
+	}
+	if err := c.checkCodings(response.Header.Values("Content-Encoding")); err != nil {
+		_ = response.Body.Close()
+		return nil, err
+	}
+	for _, values := range response.Header {
+		for i, value := range values {
+			values[i] = c.text(value)
+		}
+	}
+	response.Body = newMaskedBody(response.Body, c.mask)
+	return response, nil
 }

@@ -62,13 +62,16 @@ func (h heldVM) close(ctx context.Context, err error) error {
 // withOutput adds what the VMM has printed to the error of a guest that is still there.
 // Only the VMM knows why it could not fetch a quote, for example.
 func withOutput(ctx context.Context, vm host.VM, err error) error {
-	if failure, ok := errors.AsType[*wire.Failure](err); ok && !failure.Refused || errors.Is(err, errGuestSilent) {
+	failure, failed := errors.AsType[*wire.Failure](err)
+	if (failed && !failure.Refused || errors.Is(err, errGuestSilent)) && !errors.Is(err, errVMMSaid) {
 		if said := host.Output(ctx, vm); said != "" {
-			return fmt.Errorf("%w\nthe VMM said: %s", err, said)
+			return fmt.Errorf("%w\n%w: %s", err, errVMMSaid, said)
 		}
 	}
 	return err
 }
+
+var errVMMSaid = errors.New("the VMM said")
 
 // launch is the second step. The caller must close the VM.
 func (p *plan) launch(ctx context.Context, r *Result) (heldVM, error) {

@@ -59,7 +59,7 @@ func (vg *verifiedGuest) listen(ctx context.Context) (context.Context, context.C
 	_ = vg.link.SetDeadline(time.Time{})
 	go func() {
 		if vg.link.awaitSilence(ctx, vg.vm) {
-			stop(errGuestSilent)
+			stop(withOutput(ctx, vg.vm, errGuestSilent))
 			vg.vm.Destroy()
 		}
 	}()

@@ -73,7 +73,7 @@ and images. It writes JSON Lines to standard error, and the first line has its U
 	flags.BoolVar(&f.simulate, "simulate", false, "also offer sim-snp, sim-tdx and tpm, which hide nothing from this machine")
 	flags.StringSliceVar(&f.platforms, "platform", nil, "offer only `PLATFORMS`, with commas between them (default: this machine's snp or tdx)")
 	flags.IntVar(&f.options.CPUs, "cpus", 0, "give all guests together at most `N` CPUs (default: as many as this machine has)")
-	flags.Var((*flagtext.Size)(&f.options.Memory), "memory", "give all guests together at most `SIZE` of memory (default: four fifths of this machine's)")
+	flags.Var((*flagtext.Size)(&f.options.Memory), "memory", "give all guests together at most `SIZE` of memory (default: four fifths of this machine's, or of its cgroup's limit)")
 	flags.Var((*flagtext.Size)(&f.options.PoolMemory), "pool-memory", "give the VMs that are booted ahead at most `SIZE` of memory (default: a quarter of --memory)")
 	flags.DurationVar(&f.options.Grace, "grace", remote.DefaultGrace, "keep a VM for `DURATION` after its client's connection is lost")
 	flags.DurationVar(&f.options.Drain, "drain", 25*time.Second, "let VMs go on for `DURATION` after a signal to stop")

@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/launcher/host/internal/capacity"
 	"github.com/cloister/cloister/launcher/host/internal/doctor"
 	"github.com/cloister/cloister/launcher/host/internal/swtpm"
 	"github.com/cloister/cloister/launcher/host/internal/vmm"
@@ -45,6 +46,10 @@ func (l *Local) launchMeasured(ctx context.Context, spec Spec) (VM, error) {
 	}
 	vm, err := exact.bootFastest(ctx, spec)
 	if err != nil {
+		// KVM itself says only that a resource is busy.
+		if total, free := capacity.ThisKernel().Keys(spec.Platform); free <= 0 {
+			err = fmt.Errorf("%w\nall %d of this machine's keys for %s guests are in use: end a guest, or set more aside in the BIOS", err, total, spec.Platform)
+		}
 		return nil, err
 	}
 	go l.serveGuest(vm.mux, spec, nil, vm.link)

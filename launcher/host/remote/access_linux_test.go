@@ -28,7 +28,7 @@ func TestEveryRequestNeedsAValidToken(t *testing.T) {
 	for name, token := range map[string]string{"none": "", "revoked": revoked, "expired": expired, "guessed": good.token[:len(good.token)-64] + strings.Repeat("0", 64)} {
 		c := s.client()
 		c.token = token
-		for _, route := range []string{"GET runner", "GET roots/sim-snp", "PUT files/x", "PUT vms/ID", "GET vms/ID", "DELETE vms/ID", "PUT vms/ID/keep", "PUT vms/ID/streams/hold", "POST vms/ID/streams/hold"} {
+		for _, route := range []string{"GET runner", "GET roots/sim-snp", "PUT files/x", "PUT vms/ID", "GET vms/ID", "GET vms/ID/output", "DELETE vms/ID", "PUT vms/ID/keep", "PUT vms/ID/streams/hold", "POST vms/ID/streams/hold"} {
 			method, path, _ := strings.Cut(strings.ReplaceAll(route, "ID", id), " ")
 			if _, err := call[none](t.Context(), c, 0, method, path, none{}); !is(err, codeUnauthenticated) {
 				t.Errorf("%s with the token %s: %v", route, name, err)

@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"fmt"
 	"os"
+	"time"
 
+	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/launcher/host"
 )
@@ -19,6 +21,7 @@ const (
 // A machine says what is free, whoever uses the rest.
 type machine struct {
 	memory   func() (total, available int64, err error)
+	keys     func(attest.Platform) (total, free int64)
 	freeDisk func(dir string) (int64, error)
 }
 
@@ -82,10 +85,10 @@ func checkKernel(path string) error {
 	return nil
 }
 
-type usage struct{ vms, cpus, memory, scratch int64 }
+type usage struct{ vms, cpus, memory, scratch, keys int64 }
 
 func (u usage) plus(v usage) usage {
-	return usage{u.vms + v.vms, u.cpus + v.cpus, u.memory + v.memory, u.scratch + v.scratch}
+	return usage{u.vms + v.vms, u.cpus + v.cpus, u.memory + v.memory, u.scratch + v.scratch, u.keys + v.keys}
 }
 
 // used leaves out spares, which give way to jobs.
@@ -102,7 +105,7 @@ func (s *Server) used() (sum usage) {
 	for _, a := range s.accounts {
 		sum = sum.plus(a.used())
 	}
-	return sum
+	return sum.plus(s.reclaiming)
 }
 
 // admit needs the lock. It tells a tenant its own use, and no figure of another's.
@@ -122,7 +125,13 @@ func (s *Server) admit(c caller, want usage) error {
 		{"VMs", showCount, want.vms, own.vms, int64(q.VMs)}, {"CPUs", showCount, want.cpus, own.cpus, int64(q.CPUs)},
 		{"memory", showSize, want.memory, own.memory, q.Memory}, {"scratch disk", showSize, want.scratch, own.scratch, q.Scratch},
 	}
+	// An operator may promise more than there is, but no one guest could use it.
+	total, _, err := s.machine.memory()
+	if err != nil {
+		return err
+	}
 	capacity := []limit{
+		{"memory", showSize, want.memory, 0, total},
 		{"CPUs", showCount, want.cpus, all.cpus, int64(s.options.CPUs)}, {"memory", showSize, want.memory, all.memory, s.options.Memory},
 	}
 	var busy error // waiting is no cure if any limit is too low for this VM alone
@@ -158,6 +167,24 @@ func (s *Server) checkFree(want, promised usage) error {
 		return lacks("scratch disk", showSize(want.scratch))
 	}
 	return err
+}
+
+// reclaim counts a destroyed VM's memory and key against the runner, though not against its
+// tenant, until the kernel has them back. For a large encrypted guest that takes minutes.
+func (s *Server) reclaim(v *vm) {
+	gone := host.Gone(v.guest)
+	select {
+	case <-gone:
+		return
+	case <-time.After(500 * time.Millisecond): // so that the room of most is free when their client goes on
+	}
+	count := func(sign int64) {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.reclaiming = s.reclaiming.plus(usage{memory: sign * v.size.memory, keys: sign * v.size.keys})
+	}
+	count(+1)
+	go func() { <-gone; count(-1) }()
 }
 
 func lacks(what, amount string) error {

@@ -84,7 +84,9 @@ func (r *launchRequest) files() [4]*file {
 	return [...]*file{&r.Firmware, &r.Kernel, &r.Initrd, &r.RootDisk}
 }
 
-func (r *launchRequest) size() usage { return usage{1, int64(r.CPUs), r.Memory, r.Scratch} }
+func (r *launchRequest) size() usage {
+	return usage{1, int64(r.CPUs), r.Memory, r.Scratch, keyCount(r.Platform)}
+}
 
 func paths(s *host.Spec) [4]*string {
 	return [...]*string{&s.Firmware, &s.Kernel, &s.Initrd, &s.RootDisk}
@@ -117,6 +119,10 @@ type status struct {
 	GraceMS  int64      `json:"grace_ms"`
 	State    host.State `json:"state,omitempty"`
 	Usage    host.Usage `json:"usage,omitzero"`
+}
+
+type vmmOutput struct {
+	Output string `json:"output"`
 }
 
 type keepRequest struct {

@@ -83,6 +83,14 @@ func (v *remoteVM) Accel() string { return v.accel }
 
 func (v *remoteVM) Restored() bool { return v.restored }
 
+// Output is what host.Output asks. It is empty if the runner does not tell at once.
+func (v *remoteVM) Output(ctx context.Context) string {
+	ctx, cancel := context.WithTimeout(ctx, destroyLimit)
+	defer cancel()
+	said, _ := call[vmmOutput](ctx, v.client, 0, http.MethodGet, v.path+"/output", none{})
+	return fmt.Sprintf("%.2048s", said.Output)
+}
+
 func (v *remoteVM) Dial() (net.Conn, error) {
 	s, err := v.open(v.ctx, newID())
 	if err != nil {

@@ -27,6 +27,7 @@ func (s *Server) routes() http.Handler {
 	routes.Handle("PUT /v1/files/{sha256}", s.guard("upload", s.upload))
 	routes.Handle("PUT /v1/vms/{vm}", s.guard("launch", answer(s.launch)))
 	routes.Handle("GET /v1/vms/{vm}", s.guard("status", answer(s.status)))
+	routes.Handle("GET /v1/vms/{vm}/output", s.guard("output", answer(s.output)))
 	routes.Handle("DELETE /v1/vms/{vm}", s.guard("remove", answer(s.remove)))
 	routes.Handle("PUT /v1/vms/{vm}/keep", s.guard("keep", answer(s.keep)))
 	routes.Handle("PUT /v1/vms/{vm}/state", s.guard("state", answer(s.setState)))

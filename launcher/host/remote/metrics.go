@@ -11,6 +11,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/cloister/cloister/launcher/host/internal/capacity"
 )
 
 // metrics are kept by their labels, which are plain words from small sets.
@@ -56,6 +58,17 @@ func (s *Server) serveMetrics(w http.ResponseWriter, _ *http.Request) {
 	family("start_time_seconds", "gauge", "When the server started.", series{"": float64(m.started.Unix())})
 	family("capacity_cpus", "gauge", "CPUs that all guests may have.", series{"": float64(s.options.CPUs)})
 	family("capacity_memory_bytes", "gauge", "Memory that all guests may have.", series{"": float64(s.options.Memory)})
+	keys, freeKeys := series{}, series{}
+	s.mu.Lock()
+	for _, platform := range s.options.Platforms {
+		if total, _ := s.machine.keys(platform); total != capacity.Unlimited {
+			l := label("platform", string(platform))
+			keys[l], freeKeys[l] = float64(total), float64(max(0, s.freeKeys(platform)))
+		}
+	}
+	s.mu.Unlock()
+	family("capacity_keys", "gauge", "Encrypted guests that the processor has keys for.", keys)
+	family("free_keys", "gauge", "Those of its keys that no guest has.", freeKeys)
 	family("uploaded_bytes_total", "counter", "Bytes of boot files and images received.", series{"": float64(m.uploaded.Load())})
 	family("relayed_bytes_total", "counter", "Ciphertext relayed, by where it went.",
 		series{label("to", "guest"): float64(m.toGuests.Load()), label("to", "owner"): float64(m.fromGuests.Load())})

@@ -159,7 +159,7 @@ func (s *Server) trimPools() (neediest *pool, owner caller) {
 				p.shrink(len(p.spares)-1, errEvicted)
 			}
 			booting = booting || slices.ContainsFunc(p.spares, (*vm).booting)
-			if p.wants() && s.hasRoom(c, p.request.size()) && (neediest == nil || len(p.spares) < len(neediest.spares)) {
+			if p.wants() && s.hasRoom(c, p.request.size()) && s.hasSpareKey(p.request.Platform) && (neediest == nil || len(p.spares) < len(neediest.spares)) {
 				neediest, owner = p, c
 			}
 			return false

@@ -45,7 +45,7 @@ type Options struct {
 	// ScratchDir is on the file system where Runner makes scratch disks.
 	ScratchDir string
 	// CPUs and Memory bound all guests together. They default to this machine's
-	// processors, and four fifths of its memory.
+	// processors, and four fifths of its memory or of its cgroup's limit.
 	CPUs   int
 	Memory int64
 	// PoolMemory bounds the VMs that are booted ahead. It defaults to a quarter of
@@ -81,6 +81,10 @@ type Server struct {
 	stopping bool
 	// busy is when the server last had a VM or a request.
 	busy time.Time
+	// reclaiming is what the kernel has yet to take back from VMs that have ended.
+	reclaiming usage
+	// keyWanted is when a job last had to wait for a key.
+	keyWanted time.Time
 }
 
 // An account is what one tenant has.

@@ -6,28 +6,14 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strings"
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cloister/cloister/launcher/host/internal/capacity"
 )
 
-var thisMachine = machine{memory: systemMemory, freeDisk: freeDisk}
-
-func systemMemory() (total, available int64, err error) {
-	text, err := os.ReadFile("/proc/meminfo")
-	if err != nil {
-		return 0, 0, err
-	}
-	for line := range strings.Lines(string(text)) {
-		_, _ = fmt.Sscanf(line, "MemTotal: %d kB", &total)
-		_, _ = fmt.Sscanf(line, "MemAvailable: %d kB", &available)
-	}
-	if total == 0 {
-		return 0, 0, errors.New("/proc/meminfo does not say how much memory there is")
-	}
-	return total << 10, available << 10, nil
-}
+var thisMachine = machine{memory: capacity.ThisKernel().Memory, keys: capacity.ThisKernel().Keys, freeDisk: freeDisk}
 
 // freeDisk takes a folder that is yet to be made to be where its parent is.
 func freeDisk(dir string) (int64, error) {

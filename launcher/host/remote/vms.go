@@ -96,7 +96,9 @@ func (s *Server) launch(r *http.Request, c caller, in launchRequest) (status, er
 	}
 	v := s.draw(c, id, in)
 	if v == nil {
-		if v, err = s.start(c, id, in); err != nil {
+		if err := s.claimKey(in.Platform); err != nil {
+			return accepted, err
+		} else if v, err = s.start(c, id, in); err != nil {
 			return accepted, err
 		}
 	}
@@ -193,6 +195,7 @@ func (s *Server) live(c caller, v *vm, spec host.Spec) {
 		}
 	}
 	guest.Destroy()
+	s.reclaim(v)
 	s.metrics.ended(why.word)
 	log().Info("vm ended", "reason", why.word, "ms", time.Since(began).Milliseconds(), "usage", used)
 }
@@ -235,6 +238,20 @@ func (s *Server) status(r *http.Request, c caller, _ none) (status, error) {
 	case <-r.Context().Done():
 	}
 	return now, nil
+}
+
+func (s *Server) output(r *http.Request, c caller, _ none) (vmmOutput, error) {
+	s.mu.Lock()
+	v, err := c.find(r)
+	s.mu.Unlock()
+	if err != nil {
+		return vmmOutput{}, err
+	}
+	guest, err := v.ready()
+	if err != nil {
+		return vmmOutput{}, err
+	}
+	return vmmOutput{host.Output(r.Context(), guest)}, nil
 }
 
 func (s *Server) keep(r *http.Request, c caller, in keepRequest) (none, error) {

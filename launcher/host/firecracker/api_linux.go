@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"strings"
 	"time"
 
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
@@ -77,7 +78,7 @@ func describe(ctx context.Context, api *operations.Client, c vmm.Config) error {
 	}
 	var version vmm.Version
 	if text := answer.Payload.FirecrackerVersion; text != nil {
-		if version = vmm.ParseVersion(*text); c.Template && *text == cannotRestore {
+		if version = vmm.ParseVersion(*text); c.Template && strings.HasPrefix(*text, cannotRestore) {
 			return fmt.Errorf("a guest that Firecracker %s restores may never reach its host", cannotRestore)
 		}
 	}

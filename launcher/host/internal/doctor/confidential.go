@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/launcher/host/internal/capacity"
 	"github.com/cloister/cloister/launcher/host/internal/vmm"
 )
 
@@ -16,8 +18,8 @@ type technology struct {
 	name, vendor, processors string
 	// module and parameter name KVM's switch for it, and boot is how to set that.
 	module, parameter, boot string
-	// option is the kernel's configuration option for it.
-	option       string
+	// built says which kernels have it.
+	built        string
 	vmType       int
 	kernel, qemu vmm.Version
 	// inProcessor reports whether the processor has it.
@@ -30,7 +32,8 @@ type technology struct {
 
 var snp = technology{
 	name: "SEV-SNP", vendor: amd, processors: "an AMD EPYC 7003 (Milan) or later",
-	module: "kvm_amd", parameter: "sev_snp", boot: "kvm_amd.sev_snp=1", option: "CONFIG_KVM_AMD_SEV",
+	module: "kvm_amd", parameter: "sev_snp", boot: "kvm_amd.sev_snp=1",
+	built:  "built with CONFIG_KVM_AMD_SEV",
 	vmType: 4, kernel: vmm.Version{Major: 6, Minor: 11}, qemu: vmm.Version{Major: 9, Minor: 1},
 	inProcessor: func(s System) bool {
 		features, _, _, _ := s.extended(0x8000001f)
@@ -42,7 +45,8 @@ var snp = technology{
 
 var tdx = technology{
 	name: "TDX", vendor: intel, processors: "an Intel Xeon of the 4th generation (Sapphire Rapids) or later",
-	module: "kvm_intel", parameter: "tdx", boot: "kvm_intel.tdx=1 nohibernate", option: "CONFIG_KVM_INTEL_TDX",
+	module: "kvm_intel", parameter: "tdx", boot: "kvm_intel.tdx=1 nohibernate",
+	built:  "built with CONFIG_INTEL_TDX_HOST and CONFIG_KVM_INTEL_TDX; Debian's lack them, so build one or use another distribution's",
 	vmType: 5, kernel: vmm.Version{Major: 6, Minor: 16}, qemu: vmm.Version{Major: 10, Minor: 1},
 	// CPUID does not announce TDX to a host. The models are Sapphire, Emerald and
 	// Granite Rapids, Sierra and Clearwater Forest; later Xeons are in family 19.
@@ -56,6 +60,10 @@ var tdx = technology{
 
 func (t technology) switchFile() string {
 	return "/sys/module/" + t.module + "/parameters/" + t.parameter
+}
+
+func (t technology) installKernel() string {
+	return fmt.Sprintf("install Linux %v or later, %s, and boot it with %q", t.kernel, t.built, t.boot)
 }
 
 // confidential believes KVM's switch before all else, so that no table here can
@@ -72,7 +80,7 @@ func (s System) confidential(t technology) []Lack {
 		if mask, err := s.VMTypes(); err != nil {
 			lacks = one("permissions", "/dev/kvm cannot be used: "+err.Error(), "allow this process's container or service that device")
 		} else if mask>>t.vmType&1 == 0 {
-			lacks = one("kernel", "KVM offers no "+t.name+" guests, though "+t.switchFile()+" is on", fmt.Sprintf("boot a mainline Linux %v or later", t.kernel))
+			lacks = one("kernel", "KVM offers no "+t.name+" guests, though "+t.switchFile()+" is on", t.installKernel())
 		}
 	}
 	// An absent /dev/sev is found twice.
@@ -81,7 +89,15 @@ func (s System) confidential(t technology) []Lack {
 			lacks = append(lacks, lack)
 		}
 	}
-	return append(lacks, s.qemu(t.qemu, "install a newer one, such as that of Debian's trixie-backports, or set CLOISTER_QEMU to its path")...)
+	return append(lacks, s.qemu(t.qemu, `install a newer one (Debian 13: enable backports, and run "sudo apt-get install -t trixie-backports qemu-system-x86"), or set CLOISTER_QEMU to its path`)...)
+}
+
+func (s System) hides(platform attest.Platform) string {
+	note := "hides the guest from this host"
+	if total, free := (capacity.Kernel{Files: s.Files, CPUID: s.extended}).Keys(platform); total != capacity.Unlimited {
+		note += fmt.Sprintf("; each takes a key, and %d of %d are free", max(free, 0), total)
+	}
+	return note
 }
 
 func (s System) wrongMachine(t technology) []Lack {
@@ -104,7 +120,7 @@ func (s System) whyOff(t technology) []Lack {
 	if vmm.ParseVersion(release).Before(t.kernel) {
 		// An older kernel does not report the BIOS's settings either.
 		return one("kernel", fmt.Sprintf("the host's kernel is %s, and %s needs %v or later", release, t.name, t.kernel),
-			fmt.Sprintf("install a newer kernel, and boot it with %q", t.boot))
+			t.installKernel())
 	}
 	if !s.exists("/sys/module/" + t.module + "/parameters") {
 		return s.whyNoKVM()
@@ -113,14 +129,14 @@ func (s System) whyOff(t technology) []Lack {
 		return lacks
 	}
 	if !s.exists(t.switchFile()) {
-		return one("kernel", "this kernel's KVM was built without "+t.name, "install a kernel that has "+t.option)
+		return one("kernel", "this kernel's KVM was built without "+t.name, t.installKernel())
 	}
 	return one("kernel", t.switchFile()+" is off",
 		fmt.Sprintf(`boot with %q; if it stays off, "sudo dmesg | grep -iE 'sev|tdx'" says why`, t.boot))
 }
 
 var noSecureProcessor = one("firmware", "there is no /dev/sev, so the secure processor did not start",
-	`run "sudo modprobe ccp", and install AMD's SEV firmware 1.51 or later (Debian: amd64-microcode) or update the BIOS`)
+	`run "sudo modprobe ccp", and install AMD's SEV firmware 1.51 or later (Debian: amd64-microcode, from non-free-firmware) or update the BIOS, and reboot`)
 
 func (s System) belowSNP() []Lack {
 	// SNP guests get the address-space ids below this one.
@@ -150,6 +166,10 @@ func (s System) belowTDX() []Lack {
 	return nil
 }
 
+// Before DCAP 1.26 the service cannot make its socket's folder, or makes it 0700, and its
+// socket is not open to its group.
+const olderQuoteService = `before DCAP 1.26, also give it "RuntimeDirectory=tdx-qgs" and "UMask=0007" under [Service] with "sudo systemctl edit qgsd", and run "sudo systemctl restart qgsd"`
+
 // quoteService does not connect: a socket that is there may be started on demand.
 func (s System) quoteService() (lacks []Lack) {
 	if !s.hasFlag("sgx") {
@@ -157,11 +177,14 @@ func (s System) quoteService() (lacks []Lack) {
 	}
 	socket, _ := filepath.Abs(vmm.QuoteSocket())
 	switch err := s.MayOpen(socket); {
+	case errors.Is(err, fs.ErrNotExist) && s.inContainer():
+		return append(lacks, Lack{"quote-service", "this container has no socket of Intel's Quote Generation Service at " + socket,
+			"run that service on the host, and mount its folder here; or set CLOISTER_QGS"})
 	case errors.Is(err, fs.ErrNotExist):
 		return append(lacks, Lack{"quote-service", "Intel's Quote Generation Service has no socket at " + socket,
-			"install Intel's tdx-qgs and a PCCS, register the platform, and remove the port from /etc/qgs.conf so that it listens there; or set CLOISTER_QGS"})
+			"install Intel's tdx-qgs and a PCCS, register the platform, remove any port from /etc/qgs.conf, and restart qgsd; " + olderQuoteService + "; or set CLOISTER_QGS"})
 	case err != nil:
-		return append(lacks, Lack{"permissions", "this user may not connect to " + socket, "join the group that owns that socket, and let the group write to it"})
+		return append(lacks, Lack{"permissions", "this user may not connect to " + socket, `run "sudo usermod -aG qgsd $USER" and log in again; ` + olderQuoteService})
 	}
 	return lacks
 }

@@ -25,8 +25,12 @@ func (s System) layer(name string) (lacks []Lack, note string) {
 	case name == landlock:
 		return nil, fmt.Sprintf("the VMM opens only its own files and the system's programs (ABI %d)", l.Landlock)
 	case l.Cgroup == "":
+		manager := " --user"
+		if s.Root {
+			manager = ""
+		}
 		return one("setting", "no cgroup v2 is delegated, so the VMM's own memory and threads have no limit",
-			`run under "systemd-run -p Delegate=yes -p DelegateSubgroup=main", or set CLOISTER_CGROUP to an empty cgroup`), ""
+			`with systemd 254 or later, run under "systemd-run`+manager+` --pty --same-dir -p Delegate=yes -p DelegateSubgroup=main"; or set CLOISTER_CGROUP to an empty cgroup`), ""
 	default:
 		return nil, "each VMM's memory and threads are limited, below " + l.Cgroup
 	}

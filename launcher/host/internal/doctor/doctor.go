@@ -29,9 +29,9 @@ func (s System) Examine(capability string) (lacks []Lack, note string) {
 	}
 	switch capability {
 	case "snp":
-		lacks, note = s.confidential(snp), "hides the guest from this host"
+		lacks, note = s.confidential(snp), s.hides(attest.SNP)
 	case "tdx":
-		lacks, note = s.confidential(tdx), "hides the guest from this host"
+		lacks, note = s.confidential(tdx), s.hides(attest.TDX)
 	case "tpm":
 		lacks, note = append(s.qemu(vmm.Version{}, ""), s.swtpm()...), "measured boot; hides nothing from this host"
 	case "sim-snp", "sim-tdx":

@@ -131,7 +131,7 @@ func TestEachMissingPiece(t *testing.T) {
 		{amd, "snp", func(f *fake) { f.off(); f.set(0x80000000, 0, 0x80000008) }, Lack{"cpu", "no SEV-SNP", "Milan"}},
 		{amd, "snp", func(f *fake) { f.off(); f.beVirtual() }, Lack{"bare-metal", "itself a VM, and", "bare-metal server"}},
 		{amd, "snp", func(f *fake) { f.off(); f.beVirtual(); f.put("/sys/class/dmi/id/sys_vendor", "Amazon EC2") }, Lack{"bare-metal", "(Amazon EC2)", "confidential VM"}},
-		{amd, "snp", func(f *fake) { f.remove(snpSwitch); f.put("/proc/sys/kernel/osrelease", "6.8.0-45") }, Lack{"kernel", "6.8.0-45, and SEV-SNP needs 6.11", "newer kernel"}},
+		{amd, "snp", func(f *fake) { f.remove(snpSwitch); f.put("/proc/sys/kernel/osrelease", "6.8.0-45") }, Lack{"kernel", "6.8.0-45, and SEV-SNP needs 6.11", "6.11 or later, built with"}},
 		{amd, "snp", func(f *fake) { f.remove("/sys/module") }, Lack{"kernel", "kvm_amd is not loaded", "modprobe kvm_amd"}},
 		{amd, "snp", func(f *fake) { f.remove("/sys/module"); f.flags("") }, Lack{"bios", "SVM", "BIOS"}},
 		{amd, "snp", func(f *fake) { f.off(); f.set(0x8000001f, 3, 1) }, Lack{"bios", "address-space ids", "ASID"}},
@@ -151,13 +151,16 @@ func TestEachMissingPiece(t *testing.T) {
 		{amd, "tdx", nil, Lack{"cpu", "no TDX", "Xeon"}},
 		{intel, "tdx", func(f *fake) { f.off(); f.flags("vmx sgx"); f.set(1, 0, 0x606a6) }, Lack{"cpu", "no TDX", "Sapphire Rapids"}},
 		{intel, "tdx", func(f *fake) { f.off(); f.flags("vmx sgx") }, Lack{"bios", "TDX is not turned on", "SEAM"}},
-		{intel, "tdx", func(f *fake) { f.remove(tdxSwitch); f.put("/proc/sys/kernel/osrelease", "6.12.9") }, Lack{"kernel", "needs 6.16", "kvm_intel.tdx=1"}},
-		{intel, "tdx", func(f *fake) { f.remove(tdxSwitch); f.flags("vmx sgx") }, Lack{"kernel", "built without", "CONFIG_KVM_INTEL_TDX"}},
+		{intel, "tdx", func(f *fake) { f.remove(tdxSwitch); f.put("/proc/sys/kernel/osrelease", "6.12.9") }, Lack{"kernel", "needs 6.16", "CONFIG_INTEL_TDX_HOST and CONFIG_KVM_INTEL_TDX; Debian's lack them"}},
+		{intel, "tdx", func(f *fake) { f.remove(tdxSwitch); f.flags("vmx sgx") }, Lack{"kernel", "built without", "CONFIG_INTEL_TDX_HOST"}},
 		{intel, "tdx", (*fake).off, Lack{"kernel", "tdx is off", "nohibernate"}},
 		{intel, "tdx", func(f *fake) { f.flags("vmx tdx_host_platform") }, Lack{"bios", "SGX is off", "SGX on"}},
 		{intel, "tdx", func(f *fake) { f.remove(qgs) }, Lack{"quote-service", qgs, "tdx-qgs"}},
 		{intel, "tdx", func(f *fake) { f.t.Setenv("CLOISTER_QGS", "/run/other") }, Lack{"quote-service", "/run/other", "CLOISTER_QGS"}},
-		{intel, "tdx", func(f *fake) { f.denied = qgs }, Lack{"permissions", qgs, "group"}},
+		{intel, "tdx", func(f *fake) { f.remove(qgs) }, Lack{"quote-service", qgs, "RuntimeDirectory=tdx-qgs"}},
+		{intel, "tdx", func(f *fake) { f.Pod = true; f.remove(qgs) }, Lack{"quote-service", "this container", "mount"}},
+		{intel, "tdx", func(f *fake) { f.denied = qgs }, Lack{"permissions", qgs, `-aG qgsd $USER" and log in again; before DCAP 1.26`}},
+		{intel, "tdx", func(f *fake) { f.Pod, f.Root, f.denied = true, false, "/dev/kvm" }, Lack{"permissions", "container's user", "--group-add"}},
 		{intel, "tdx", func(f *fake) { f.program("qemu-system-x86_64", "echo version 10.0.3") }, Lack{"program", "10.0, and 10.1", "CLOISTER_QEMU"}},
 
 		{amd, "tpm", func(f *fake) { f.uninstall("swtpm") }, Lack{"program", "swtpm", "apt-get"}},
@@ -207,6 +210,15 @@ func TestAllLacksAreNamedAtOnce(t *testing.T) {
 	f.denied = "/dev/kvm"
 	if lacks, _ := f.Examine("tdx"); len(lacks) != 4 {
 		t.Errorf("got %q", lacks)
+	}
+}
+
+func TestTheKeysAreCounted(t *testing.T) {
+	f := newFake(t, intel)
+	f.put("/sys/fs/cgroup/misc.capacity", "tdx 32")
+	f.put("/sys/fs/cgroup/misc.current", "tdx 5")
+	if _, note := f.Examine("tdx"); !strings.HasSuffix(note, "27 of 32 are free") {
+		t.Errorf("got %q", note)
 	}
 }
 

@@ -15,11 +15,14 @@ func (s System) device(path string, absent []Lack) []Lack {
 	case err == nil:
 		return nil
 	case s.inContainer() && (s.Root || errors.Is(err, fs.ErrNotExist)):
-		return one("permissions", "this container may not use "+path, "start the container with --device "+path)
+		return one("permissions", "this container may not use "+path, "start the container with --device "+path+", or give the pod that device")
 	case errors.Is(err, fs.ErrNotExist):
 		return absent
+	case s.inContainer():
+		return one("permissions", "this container's user may not open "+path, `start the container with --group-add "$(stat -c %g `+path+`)"`)
 	case path == vmm.SEVDevice:
-		return one("permissions", "this user may not open "+path, `add the udev rule KERNEL=="sev", GROUP="kvm", MODE="0660", and join the group kvm`)
+		return one("permissions", "this user may not open "+path, `put KERNEL=="sev", GROUP="kvm", MODE="0660" in /etc/udev/rules.d/71-sev.rules, `+
+			`run "sudo udevadm control --reload; sudo udevadm trigger /dev/sev; sudo usermod -aG kvm $USER" and log in again`)
 	}
 	return one("permissions", "this user may not open "+path, `run "sudo usermod -aG kvm $USER" and log in again`)
 }

@@ -20,8 +20,10 @@ import (
 type System struct {
 	OS, Arch string
 	Root     bool
-	Files    fs.FS
-	CPUID    func(leaf uint32) (eax, ebx, ecx, edx uint32)
+	// Pod is set under Kubernetes, whose containers have no file to show what they are.
+	Pod   bool
+	Files fs.FS
+	CPUID func(leaf uint32) (eax, ebx, ecx, edx uint32)
 	// MayOpen reports whether a file could be read and written. It opens nothing.
 	MayOpen func(path string) error
 	// VMTypes returns KVM_CAP_VM_TYPES.
@@ -35,7 +37,7 @@ type System struct {
 // ThisMachine returns the real System.
 func ThisMachine() System {
 	return System{
-		OS: runtime.GOOS, Arch: runtime.GOARCH, Root: os.Geteuid() == 0,
+		OS: runtime.GOOS, Arch: runtime.GOARCH, Root: os.Geteuid() == 0, Pod: os.Getenv("KUBERNETES_SERVICE_HOST") != "",
 		Files: os.DirFS("/"), CPUID: cpuid.Leaf, MayOpen: vmm.MayOpen, VMTypes: vmTypes, Layers: jail.Examine,
 	}
 }
@@ -57,7 +59,9 @@ func (s System) hasFlag(flag string) bool {
 	return slices.Contains(strings.Fields(line), flag)
 }
 
-func (s System) inContainer() bool { return s.exists("/.dockerenv") || s.exists("/run/.containerenv") }
+func (s System) inContainer() bool {
+	return s.Pod || s.exists("/.dockerenv") || s.exists("/run/.containerenv")
+}
 
 const (
 	amd   = "AuthenticAMD"

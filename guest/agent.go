@@ -34,7 +34,7 @@ func Main() {
 		_, _ = fmt.Fprintln(os.Stderr, `cloister-guest runs only inside a guest: use "cloister run"`)
 		os.Exit(2)
 	}
-	// There is no console. Whoever may know of an error has been told of it.
+	// Whoever may know of an error has been told of it.
 	if err := run(); err != nil {
 		_ = os.WriteFile(kernelLog, fmt.Appendf(nil, "<2>cloister: the agent ends: %.500v\n", err), 0)
 	}
@@ -57,6 +57,7 @@ func run() error {
 	if err != nil {
 		return err
 	}
+	a.console = platform.console
 	// The goodbye tells the host that this end is no failure.
 	a.platform, a.dialHost, a.halt = platform.name, mux.Open, func() error { return errors.Join(mux.GoAway(), mux.Close()) }
 	return a.serve(mux)
@@ -99,6 +100,7 @@ func start() (*os.File, platform, error) {
 // An agent's keys are made after boot and never leave its memory.
 type agent struct {
 	platform   string
+	console    bool
 	attester   attester
 	dialHost   func() (net.Conn, error)
 	halt       func() error // ends the VM

@@ -27,6 +27,8 @@ type platform struct {
 	root     *tee.Root
 	// digestAt is the offset of HOST_DATA or MRCONFIGID in simulated evidence.
 	digestAt int
+	// console says that the host can read what the kernel prints.
+	console bool
 }
 
 var platforms = map[string]platform{
@@ -51,10 +53,12 @@ func measuredPlatform() (platform, error) {
 // from devices, a host could put a real TEE into simulation.
 func platformOf(cmdline string) (platform, error) {
 	var names []string
+	var console bool
 	for _, word := range strings.Fields(cmdline) {
 		if name, ok := strings.CutPrefix(word, "cloister.platform="); ok {
 			names = append(names, name)
 		}
+		console = console || strings.HasPrefix(word, "console=") && word != "console=null"
 	}
 	if len(names) != 1 {
 		return platform{}, errors.New("the kernel's command line must name exactly one cloister.platform")
@@ -63,7 +67,7 @@ func platformOf(cmdline string) (platform, error) {
 	if !ok {
 		return platform{}, fmt.Errorf("this agent cannot attest on platform %q", names[0])
 	}
-	p.name = names[0]
+	p.name, p.console = names[0], console
 	return p, nil
 }
 

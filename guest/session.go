@@ -60,6 +60,10 @@ func (a *agent) admit(secure *tls.Conn, conn *wire.Conn) (*session, error) {
 	if err := conn.Receive(&s.job); err != nil {
 		return nil, err
 	}
+	// A kernel that fails prints registers and names, and those may be a workload's.
+	if a.console {
+		return nil, refuse("this guest has a console, so it accepts no manifest")
+	}
 	if manifest.Digest(s.job.Manifest) != digest {
 		return nil, refuse("this guest was launched for another manifest")
 	}

@@ -77,6 +77,7 @@ func TestAdmit(t *testing.T) {
 		"a stranger's own":    {approved, encoded(t, stranger, func(*manifest.Manifest) {}), strangerKey, "another manifest"},
 		"a stolen manifest":   {approved, approved, strangerKey, "owner key"},
 		"a term it cannot do": {sealed, sealed, ownerKey, "sealed output"},
+		"with a console":      {approved, approved, ownerKey, "accepts no manifest"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			config, err := wire.TLSConfig(c.key)
@@ -93,6 +94,7 @@ func TestAdmit(t *testing.T) {
 				_ = conn.Send(&wire.Job{Manifest: c.sent})
 			}()
 			a := launchedFor(t, manifest.Digest(c.launched))
+			a.console = name == "with a console"
 			server := tls.Server(far, a.tls)
 			_, err = a.admit(server, wire.NewConn(server))
 			wantRefusal(t, err, c.want)
@@ -273,6 +275,14 @@ func TestAHandMadeDiskCannotPointOutside(t *testing.T) {
 	check(t, errors.Join(os.Remove(dir+"/rootfs"), os.Mkdir(dir+"/rootfs", 0o755)))
 	_, err = readConfig(dir)
 	check(t, err)
+}
+
+func TestOnlyTheNullConsoleIsNone(t *testing.T) {
+	for words, want := range map[string]bool{"console=null": false, "console=ttyS0": true, "console=hvc0 console=null": true} {
+		if p, err := platformOf(words + " cloister.platform=snp"); err != nil || p.console != want {
+			t.Errorf("%q: got %v and %v", words, p.console, err)
+		}
+	}
 }
 
 func TestPlatformComesFromTheCommandLineAlone(t *testing.T) {

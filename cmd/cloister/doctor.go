@@ -13,17 +13,26 @@ import (
 
 func doctorCommand() *cobra.Command {
 	var asJSON bool
+	var boot bootFlags
 	cmd := &cobra.Command{
 		Use:   "doctor [CAPABILITY...]",
 		Short: "Say what this machine can run, and what it lacks for the rest",
 		Long: `Say what this machine can run and, for each thing that it cannot, the missing piece and its cure.
-No VM is started and no network is used.
+Without --boot, no VM is started and no network is used.
 
 Given capabilities, it reports only on those, and exits 1 if any is unavailable. They are the
 platforms; kvm, vsock, firecracker and jailer; and the layers that confine the VMM: unprivileged,
-landlock and cgroup.`,
-		Example: "  cloister doctor\n  cloister doctor --json snp",
+landlock and cgroup.
+
+With --boot it boots a guest that has a console, and shows that. Such a guest has a measurement of
+its own and accepts no job. The default is this machine's hardware, or else sim-snp.`,
+		Example: "  cloister doctor\n  cloister doctor --json snp\n  cloister doctor --boot tdx --cpus 4",
 		RunE: func(cmd *cobra.Command, wanted []string) error {
+			if err := boot.check(cmd.Flags()); err != nil {
+				return err
+			} else if boot.wanted {
+				return boot.run(cmd, wanted)
+			}
 			d, err := newClient().Diagnose()
 			if err != nil {
 				return err
@@ -43,6 +52,7 @@ landlock and cgroup.`,
 		},
 	}
 	cmd.Flags().BoolVar(&asJSON, "json", false, "write JSON")
+	boot.add(cmd.Flags())
 	return cmd
 }
 

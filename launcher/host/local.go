@@ -197,7 +197,7 @@ func awaitAgent(ctx context.Context, monitor string, c vmm.Config) (vmm.Machine,
 		err = context.Cause(ctx)
 	}
 	if errors.Is(err, late) {
-		err = machine.WithOutput(err)
+		err = fmt.Errorf("%w\non the host, \"cloister doctor --boot %s\" shows a guest's console", machine.WithOutput(err), c.Platform)
 	}
 	if err != nil {
 		machine.Kill()

@@ -184,7 +184,7 @@ func TestSandboxOutputLimitAndBrokenCopies(t *testing.T) {
 	ctx, dir := t.Context(), t.TempDir()
 	shell(t, sandbox, "head -c 400 /dev/zero | tee file; head -c 3500000 /dev/zero > filler")
 	check(t, sandbox.CopyOut(ctx, "file", dir))
-	if err := sandbox.CopyOut(ctx, "file", dir); err == nil || !strings.Contains(err.Error(), "--max-output") {
+	if err := sandbox.CopyOut(ctx, "file", t.TempDir()); err == nil || !strings.Contains(err.Error(), "--max-output") {
 		t.Errorf("a copy past the limit: %v", err)
 	}
 	var out bytes.Buffer

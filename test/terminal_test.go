@@ -5,6 +5,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -54,8 +55,8 @@ func TestATerminalGetsOnlyTextAndColours(t *testing.T) {
 	script := []string{"sh", "-c", `printf %s "$0"; printf %s "$1" >&2`, stdout, stderr}
 	home := ownHome(t, t.TempDir())
 	cloister := func(args ...string) *exec.Cmd {
-		cmd := runCommand(t)
-		cmd.Args, cmd.Env = append(cmd.Args[:1], args...), append(cmd.Env, "CLOISTER_HOME="+home)
+		cmd := exec.Command(filepath.Join(binDir, "cloister"), args...) // t.Context ends before the cleanups
+		cmd.Env = append(runCommand(t).Env, "CLOISTER_HOME="+home)
 		return cmd
 	}
 	started := func(args ...string) string {
@@ -66,7 +67,7 @@ func TestATerminalGetsOnlyTextAndColours(t *testing.T) {
 	detached := started(append([]string{"run", "--simulate", "--detach"}, script...)...)
 	t.Cleanup(func() { _ = cloister("wait", "--cancel", detached).Run() })
 	sandbox := started("sandbox", "create", "--simulate")
-	t.Cleanup(func() { _ = cloister("sandbox", "rm", "--discard", sandbox).Run() })
+	t.Cleanup(func() { check(t, cloister("sandbox", "rm", "--discard", sandbox).Run()) })
 	inSandbox := append([]string{"sandbox", "exec", sandbox, "--"}, script...)
 
 	for _, cmd := range []*exec.Cmd{runCommand(t, script...), cloister("wait", detached), cloister(inSandbox...)} {

@@ -9,6 +9,7 @@ import (
 	"go/token"
 	"go/types"
 	"io"
+	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -20,29 +21,44 @@ import (
 	"testing"
 )
 
-var update = flag.Bool("update", false, "rewrite testdata/promises")
+var update = flag.Bool("update", false, "add new promises to testdata/promises")
 
-// keepPromises compares lines with a golden file. docs/compatibility.md says when one may go.
-func keepPromises(t *testing.T, name string, lines []string) {
-	slices.Sort(lines)
-	lines = slices.Compact(lines)
+// keepPromises fails unless have holds each line of a golden file, and the file each
+// line of documented. docs/compatibility.md says when a line may go.
+func keepPromises(t *testing.T, name string, have, documented []string) {
 	path := filepath.Join("testdata", "promises", name)
-	if *update {
-		check(t, os.WriteFile(path, []byte(strings.Join(lines, "\n")+"\n"), 0o644))
-	}
 	text, err := os.ReadFile(path)
 	check(t, err)
 	recorded := strings.Split(strings.TrimSpace(string(text)), "\n")
+	if *update {
+		recorded = slices.Compact(slices.Sorted(slices.Values(append(recorded, documented...))))
+		check(t, os.WriteFile(path, []byte(strings.Join(recorded, "\n")+"\n"), 0o644))
+	}
 	for _, line := range recorded {
-		if _, kept := slices.BinarySearch(lines, line); !kept {
+		if !slices.Contains(have, line) {
 			t.Errorf("a promise is broken: %s", line)
 		}
 	}
-	for _, line := range lines {
+	for _, line := range documented {
 		if !slices.Contains(recorded, line) {
 			t.Errorf("a new promise, which -update records: %s", line)
 		}
 	}
+}
+
+// manualText returns the README and the pages of the manual.
+func manualText(t *testing.T) string {
+	text, err := os.ReadFile("../README.md")
+	check(t, err)
+	check(t, filepath.WalkDir("../docs", func(path string, _ fs.DirEntry, err error) error {
+		if err != nil || filepath.Ext(path) != ".md" {
+			return err
+		}
+		page, err := os.ReadFile(path)
+		text = append(text, page...)
+		return err
+	}))
+	return string(text)
 }
 
 // goList returns the fields of a line for each package.
@@ -67,17 +83,22 @@ func TestTheGoAPIIsAsRecorded(t *testing.T) {
 		}
 	}
 	compiled := importer.ForCompiler(token.NewFileSet(), "gc", func(path string) (io.ReadCloser, error) { return os.Open(exports[path]) })
-	var lines []string
+	shown := regexp.MustCompile(`\b[a-z]+\.[A-Z]\w*`).FindAllString(manualText(t), -1)
+	var lines, documented []string
 	for _, path := range public {
 		pkg, err := compiled.Import(path)
 		check(t, err)
 		for _, name := range pkg.Scope().Names() {
-			for _, line := range describeObject(pkg.Scope().Lookup(name)) {
-				lines = append(lines, strings.TrimPrefix(path, module)+": "+line)
+			for i, line := range describeObject(pkg.Scope().Lookup(name)) {
+				line = strings.TrimPrefix(path, module) + ": " + line
+				// The first line is the name's own. Add its fields and methods to the file as programs need them.
+				if lines = append(lines, line); i == 0 && slices.Contains(shown, pkg.Name()+"."+name) {
+					documented = append(documented, line)
+				}
 			}
 		}
 	}
-	keepPromises(t, "go.txt", lines)
+	keepPromises(t, "go.txt", lines, documented)
 }
 
 func describeObject(o types.Object) (lines []string) {
@@ -104,6 +125,8 @@ func describeObject(o types.Object) (lines []string) {
 				lines = append(lines, fmt.Sprintf("field %s.%s %s", o.Name(), field.Name(), show(field.Type())))
 			}
 		}
+	} else if types.IsInterface(o.Type()) {
+		lines = []string{"type " + o.Name() + " interface"}
 	} else if alias, ok := o.Type().(*types.Alias); ok {
 		lines = []string{"type " + o.Name() + " = " + show(alias.Rhs())}
 	} else {
@@ -126,21 +149,14 @@ func withoutNames(t types.Type) types.Type {
 		}
 		return types.NewTuple(bare...)
 	}
-	switch t := t.(type) {
-	case *types.Signature:
-		return types.NewSignatureType(nil, nil, nil, tuple(t.Params()), tuple(t.Results()), t.Variadic())
-	case *types.Interface:
-		var methods []*types.Func
-		for m := range t.Methods() {
-			methods = append(methods, types.NewFunc(token.NoPos, m.Pkg(), m.Name(), withoutNames(m.Type()).(*types.Signature)))
-		}
-		return types.NewInterfaceType(methods, nil).Complete()
+	if s, ok := t.(*types.Signature); ok {
+		return types.NewSignatureType(nil, nil, nil, tuple(s.Params()), tuple(s.Results()), s.Variadic())
 	}
 	return t
 }
 
-// TestTheJSONFieldsAndRoutesAreAsRecorded reads the source, so it also finds the
-// fields of others' formats. Those change no more often.
+// TestTheJSONFieldsAndRoutesAreAsRecorded finds only that a field's name is gone from the
+// source. The scripts and the fixtures of stored formats say where each field belongs.
 func TestTheJSONFieldsAndRoutesAreAsRecorded(t *testing.T) {
 	t.Parallel()
 	route := regexp.MustCompile(`^(GET|PUT|POST|DELETE) /\S*$`)
@@ -150,34 +166,28 @@ func TestTheJSONFieldsAndRoutesAreAsRecorded(t *testing.T) {
 		for _, name := range row[2:] {
 			file, err := parser.ParseFile(token.NewFileSet(), filepath.Join(row[1], name), nil, parser.SkipObjectResolution)
 			check(t, err)
-			for _, decl := range file.Decls {
-				var owner string
-				for node := range ast.Preorder(decl) {
-					switch n := node.(type) {
-					case *ast.FuncDecl:
-						owner = n.Name.Name
-					case *ast.TypeSpec:
-						owner = n.Name.Name
-					case *ast.Field:
-						if key, _, _ := strings.Cut(reflect.StructTag(unquote(n.Tag)).Get("json"), ","); key != "" && key != "-" {
-							kind, _, _ := strings.Cut(types.ExprString(n.Type), "{")
-							fields = append(fields, fmt.Sprintf("%s: %s.%s %s", pkg, owner, key, kind))
-						}
-					case *ast.BasicLit:
-						if text := unquote(n); route.MatchString(text) {
-							routes = append(routes, pkg+": "+text)
-						}
-					case *ast.KeyValueExpr:
-						if key, ok := n.Key.(*ast.BasicLit); ok && pkg == "keys" && name == "api.go" {
-							routes = append(routes, "keys: POST /v1/"+unquote(key))
-						}
+			for node := range ast.Preorder(file) {
+				switch n := node.(type) {
+				case *ast.Field:
+					if key, _, _ := strings.Cut(reflect.StructTag(unquote(n.Tag)).Get("json"), ","); key != "" && key != "-" {
+						fields = append(fields, key)
+					}
+				case *ast.BasicLit:
+					if text := unquote(n); route.MatchString(text) {
+						routes = append(routes, pkg+": "+text)
+					}
+				case *ast.KeyValueExpr:
+					if key, ok := n.Key.(*ast.BasicLit); ok && pkg == "keys" && name == "api.go" {
+						routes = append(routes, "keys: POST /v1/"+unquote(key))
 					}
 				}
 			}
 		}
 	}
-	keepPromises(t, "json.txt", fields)
-	keepPromises(t, "routes.txt", routes)
+	quoted := strings.Join(regexp.MustCompile("`[a-z0-9_.]+`").FindAllString(manualText(t), -1), "")
+	shown := strings.FieldsFunc(quoted, func(r rune) bool { return r == '`' || r == '.' })
+	keepPromises(t, "json.txt", fields, slices.DeleteFunc(shown, func(word string) bool { return !slices.Contains(fields, word) }))
+	keepPromises(t, "routes.txt", routes, routes)
 }
 
 func unquote(literal *ast.BasicLit) (text string) {
@@ -210,5 +220,5 @@ func TestTheFlagsAreAsRecorded(t *testing.T) {
 			}
 		}
 	}
-	keepPromises(t, "flags.txt", lines)
+	keepPromises(t, "flags.txt", lines, lines)
 }

@@ -20,7 +20,7 @@ func narrowEgress(most []manifest.Egress, texts []string) ([]manifest.Egress, er
 			return nil, badArgument("allow", "has %s, which %v", quote(text), err)
 		}
 		above := governing(most, e)
-		if !within(e, above) {
+		if !manifest.Within(e, ofKind(e, above)) {
 			return nil, badArgument("allow", "has %s, which is not within what is allowed: %s", quote(text), list(ruleTexts(most)))
 		}
 		if rules = append(rules, e); above[0].Host != e.Host {
@@ -34,7 +34,7 @@ func narrowEgress(most []manifest.Egress, texts []string) ([]manifest.Egress, er
 	// A rule for one name hides a wildcard's, so to leave it out may widen.
 	for _, a := range most {
 		for _, e := range manifest.Match(rules, a.Host, a.Port) {
-			if !within(e, manifest.Match(most, a.Host, a.Port)) {
+			if !manifest.Within(e, ofKind(e, manifest.Match(most, a.Host, a.Port))) {
 				return nil, badArgument("allow", "has %s, which covers %s: add %s", quote(e.String()), a.Host, quote(a.String()))
 			}
 		}
@@ -52,17 +52,10 @@ func governing(most []manifest.Egress, e manifest.Egress) []manifest.Egress {
 	return slices.DeleteFunc(slices.Clone(most), func(a manifest.Egress) bool { return a.Host != e.Host || a.Port != e.Port })
 }
 
-// within reports whether rules of e's own kind permit every request that e does.
-func within(e manifest.Egress, rules []manifest.Egress) bool {
-	methods := e.Methods
-	if len(methods) == 0 {
-		methods = []string{""} // which no list of methods holds
-	}
-	return !slices.ContainsFunc(methods, func(method string) bool {
-		return !slices.ContainsFunc(rules, func(a manifest.Egress) bool {
-			return a.HostVisible == e.HostVisible && a.IsHTTP() == e.IsHTTP() && a.Permits(method, e.Path)
-		})
-	})
+// ofKind returns the rules that are of e's kind: https, http or tcp. A model may not change
+// the kind, because an https rule would bring the host's credential to a port that had none.
+func ofKind(e manifest.Egress, rules []manifest.Egress) []manifest.Egress {
+	return slices.DeleteFunc(slices.Clone(rules), func(a manifest.Egress) bool { return a.HostVisible != e.HostVisible || a.IsHTTP() != e.IsHTTP() })
 }
 
 // verifies reports whether an https rule reaches host.

@@ -63,6 +63,8 @@ func TestEgressOnlyNarrows(t *testing.T) {
 		{"tcp://a.test:5432", "a.test:5432", "tcp://a.test:5432"},
 		{"http://a.test", "tcp://a.test:80", wider},
 		{"tcp://a.test:443", "a.test", wider},
+		{"tcp://a.test:80", "http://a.test", wider},
+		{"http://a.test:443", "a.test", wider},
 		{"a.test", "a.test:x", "needs a port"},
 
 		{"a.test", "GET a.test/v1", ""},

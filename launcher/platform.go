@@ -150,12 +150,12 @@ func (p *plan) settlePolicy(ctx context.Context) error {
 		return err
 	}
 	if p.job.Platform != attest.TPM {
-		p.policy, err = policies.Pin(p.job.Platform, predicted)
+		p.policy, err = policies.Pin(p.job.Platform, predicted, nil)
 		return err
 	}
 	root, err := p.tpmRoot(ctx)
 	if err == nil {
-		p.policy, err = policies.PinTPM(predicted, root)
+		p.policy, err = policies.Pin(attest.TPM, predicted, root)
 	}
 	return err
 }

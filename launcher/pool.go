@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"path"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/cloister/cloister/attest"
@@ -177,16 +176,14 @@ func (p *plan) checkPooling(ctx context.Context) error {
 	return nil
 }
 
-func isTerm(c attest.Check) bool { return strings.HasPrefix(c.Name, "manifest_") }
-
 func breaksTerms(checks []attest.Check) bool {
-	return slices.ContainsFunc(checks, func(c attest.Check) bool { return isTerm(c) && !c.OK })
+	return slices.ContainsFunc(checks, func(c attest.Check) bool { return policies.IsCondition(c) && !c.OK })
 }
 
 // terms judges p's manifest by those conditions of its policy that need no evidence.
 func (p *plan) terms() []attest.Check {
 	verdict := p.job.Policy.Appraise(nil, policies.Expect{Job: p.disclosed()})
-	return slices.DeleteFunc(verdict.Checks, func(c attest.Check) bool { return !isTerm(c) })
+	return slices.DeleteFunc(verdict.Checks, func(c attest.Check) bool { return !policies.IsCondition(c) })
 }
 
 // runSteps gives r what a run of job would have.

@@ -12,6 +12,7 @@ import (
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/measure"
 	"github.com/cloister/cloister/attest/sim"
+	"github.com/cloister/cloister/policies/internal/platforms"
 )
 
 func turin(c *attest.Claims, current, committed, launch uint8) {
@@ -56,7 +57,7 @@ func TestClaims(t *testing.T) {
 			{"below the launch floor", func(c *claims) { turin(c, 4, 3, 1) }, "tcb", "older than"},
 			{"old FMC", func(c *claims) { turin(c, 4, 3, 2); c.SNP.ReportedTCB.FMC = 0 }, "tcb", "older than"},
 			{"rule", func(c *claims) { c.SNP.ECCEnabled = false }, "rule", "memory has error correction"},
-			{"claims of another kind", func(c *claims) { c.SNP = nil }, "platform rule", "another platform"},
+			{"claims of another kind", func(c *claims) { c.SNP = nil }, "platform", "another platform"},
 		},
 		attest.TDX: {
 			{"as listed", func(*claims) {}, "", ""},
@@ -208,7 +209,7 @@ func TestExpectations(t *testing.T) {
 }
 
 func TestBaseline(t *testing.T) {
-	for _, platform := range platforms {
+	for _, platform := range platforms.All() {
 		v := Baseline(true).Appraise(authentic(platform), Expect{})
 		wantVerdict(t, v, "", "")
 		if notes := strings.Join(v.Notes, "\n"); !strings.Contains(notes, "no measurement was checked") || !strings.Contains(notes, "no nonce was checked") {
@@ -224,7 +225,10 @@ func TestBaseline(t *testing.T) {
 	r.Claims.SNP.VMPL, r.Claims.Debug = 0xffffffff, true
 	wantVerdict(t, p.Appraise(r, Expect{}), "debug vmpl", "debugging")
 
-	for _, status := range append(acceptableStatuses[1:], attest.Revoked, attest.NoMatchingLevel) {
+	for _, status := range []attest.TCBStatus{
+		attest.SWHardeningNeeded, attest.ConfigurationNeeded, attest.ConfigurationAndSWHardeningNeeded,
+		attest.OutOfDate, attest.OutOfDateConfigurationNeeded, attest.Revoked, attest.NoMatchingLevel,
+	} {
 		r = authentic(attest.TDX)
 		r.Claims.TCBStatus = status
 		wantVerdict(t, p.Appraise(r, Expect{}), "tcb", "status is "+string(status))
@@ -235,7 +239,7 @@ func TestPin(t *testing.T) {
 	snp, tcb := authentic(attest.SimSNP), sim.SNPTCB()
 	snp.Claims.Product = sim.SNPProduct
 	snp.Claims.SNP = &attest.SNPClaims{ReportedTCB: tcb, CurrentTCB: tcb, CommittedTCB: tcb, LaunchTCB: tcb}
-	p, err := Pin(attest.SimSNP, measure.Measurement{Digest: snp.Claims.Measurement})
+	p, err := Pin(attest.SimSNP, measure.Measurement{Digest: snp.Claims.Measurement}, nil)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -256,11 +260,13 @@ func TestPin(t *testing.T) {
 		want     string
 	}{
 		{attest.SNP, measure.Measurement{Digest: repeat(1, 48)}, "needs a policy"},
+		{"sgx", measure.Measurement{Digest: repeat(1, 48)}, "needs a policy"},
+		{attest.TPM, measure.Measurement{PCRs: map[int][]byte{0: repeat(1, 48)}}, "pinned by its root"},
 		{attest.SimSNP, measure.Measurement{}, "48 bytes"},
 		{attest.SimTDX, measure.Measurement{Digest: repeat(1, 48)}, "rtmr2"},
 		{attest.SimTDX, measure.Measurement{Digest: repeat(1, 48), RTMRs: [][]byte{nil, repeat(1, 48), repeat(1, 48)}}, "48 bytes"},
 	} {
-		if _, err := Pin(c.platform, c.m); err == nil || !strings.Contains(err.Error(), c.want) {
+		if _, err := Pin(c.platform, c.m, nil); err == nil || !strings.Contains(err.Error(), c.want) {
 			t.Errorf("Pin(%s, %x) = %v, want %q", c.platform, c.m, err, c.want)
 		}
 	}

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -15,7 +14,9 @@ import (
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/policies/document"
-	"github.com/cloister/cloister/policies/internal/terms"
+	"github.com/cloister/cloister/policies/internal/conditions"
+	"github.com/cloister/cloister/policies/internal/mapping"
+	"github.com/cloister/cloister/policies/internal/platforms"
 )
 
 // A testCase is a job or a piece of evidence, and what the policy's author
@@ -32,12 +33,35 @@ type testCase struct {
 	at         time.Time
 }
 
+var (
+	knownChecks = checkNames()
+	testKeys    = mapping.Keys{
+		{Name: "accept", Schema: document.TextSchema, About: "The name of a case that the policy must accept"},
+		{Name: "refuse", Schema: document.TextSchema, About: "The name of a case that the policy must refuse"},
+		{Name: "because", Schema: document.Words(knownChecks...), About: "The check that must fail"},
+		{Name: "job", Schema: testJobSchema, About: "A job, in the keys of manifest with one value each"},
+		{Name: "like", Schema: document.TextSchema, About: "An earlier case whose job this one starts from"},
+		{Name: "evidence", Schema: document.TextSchema, About: "A report or a quote, relative to the policy"},
+		{Name: "collateral", Schema: document.List(document.TextSchema), About: "Folders of certificates and lists for the evidence"},
+		{Name: "at", Schema: dateSchema, About: "The time at which to judge the evidence"},
+	}
+)
+
+func testSchema() document.Schema {
+	s := testKeys.Schema()
+	s.AllOf = []document.Schema{
+		{OneOf: []document.Schema{{Required: []string{"accept"}}, {Required: []string{"refuse", "because"}}}},
+		{OneOf: []document.Schema{{Required: []string{"job"}}, {Required: []string{"evidence"}}}},
+	}
+	return document.Named("test", s)
+}
+
 func readCases(list document.Value) []testCase {
 	var cases []testCase
 	jobs, disclosure := map[string]manifest.Manifest{}, manifest.Disclosure{}
 	names := map[string]bool{}
 	for _, item := range list.List() {
-		f := item.Fields("accept", "refuse", "because", "job", "like", "evidence", "collateral", "at")
+		f := testKeys.Read(item)
 		if !item.IsMap() {
 			continue
 		}
@@ -55,7 +79,7 @@ func readCases(list document.Value) []testCase {
 			if named && !found {
 				f.Get("like").Faultf("no earlier test with a job is called %s", document.Quote(like))
 			}
-			m := terms.ReadExample(job, base, disclosure)
+			m := conditions.ReadTest(job, base, disclosure)
 			jobs[c.name], c.job = m, &Job{&m, disclosure}
 			forbidKeys(f, "evidence", "collateral", "at")
 		default:
@@ -91,21 +115,9 @@ func readExpectation(item document.Value, f document.Fields) testCase {
 	default:
 		c.name, _ = refuse.Text()
 		// A test that any refusal satisfied would pass for the wrong reason.
-		c.refusedBy = f.Need("because", "name the check that must fail, such as measurement or manifest_env").Word(checkNames()...)
+		c.refusedBy = f.Need("because", "name the check that must fail, such as measurement or manifest_env").Word(knownChecks...)
 	}
 	return c
-}
-
-// checkNames lists every check that a verdict can hold.
-func checkNames() []string {
-	names := []string{
-		checkPlatform, checkExpiry, checkMeasurement, attest.CheckDebug, checkMigration, checkProduct, checkChip, checkVMPL, checkTCB,
-		checkAlias, checkMitigations, checkAdvisories, checkEvaluation, checkSEPTVE, checkServiceTD, checkHash, checkKernel, checkTPMStarts, "rule", checkReportData, checkManifest,
-	}
-	for _, name := range terms.Names() {
-		names = append(names, termPrefix+name)
-	}
-	return append(names, slices.Sorted(maps.Keys(verifierReasons))...)
 }
 
 // A TestResult is the outcome of one of a policy's own tests.
@@ -116,8 +128,8 @@ type TestResult struct {
 }
 
 // Test runs the cases under the policy's "tests" key, without a VM or the
-// network. A job meets the conditions on the manifest, and evidence all the
-// others. Files that the cases name are relative to dir. For localSimRoots see
+// network. A job is judged by the conditions on the manifest, and evidence by the rest
+// of the policy. Files that the cases name are relative to dir. For localSimRoots see
 // [Policy.Verifier].
 func (p *Policy) Test(ctx context.Context, dir string, localSimRoots []*x509.Certificate) []TestResult {
 	var results []TestResult
@@ -134,8 +146,8 @@ func (p *Policy) Test(ctx context.Context, dir string, localSimRoots []*x509.Cer
 func (p *Policy) try(ctx context.Context, c testCase, dir string, simRoots []*x509.Certificate) (Verdict, error) {
 	if c.job != nil {
 		a := new(appraisal)
-		a.add(attest.Check{Name: checkManifest, OK: true}, "")
-		a.judgeTerms(p.terms, *c.job)
+		a.Add(attest.Check{Name: platforms.CheckManifest, OK: true}, "")
+		a.judgeConditions(p.conditions, *c.job)
 		return a.conclude(), nil
 	}
 	within := func(path string) string {

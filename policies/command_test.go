@@ -22,7 +22,7 @@ func TestAHiddenCommand(t *testing.T) {
 		{rule, "python3", "", "manifest_rule"},
 		{rule, "sh", "manifest_rule", "manifest_rule"},
 	} {
-		p := mustParse(t, strings.Replace(withTerms(t, openTerms), "command: any", "command: "+c.allowed, 1))
+		p := mustParse(t, strings.Replace(withConditions(t, openConditions), "command: any", "command: "+c.allowed, 1))
 		opening := manifest.CommandOpening(strings.Fields(c.command))
 		var needs []manifest.Commitment
 		wantVerdict(t, judgeJob(t, p, func(j *Job, m *manifest.Manifest) {

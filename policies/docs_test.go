@@ -4,10 +4,12 @@ import (
 	"fmt"
 	"os"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/policies/internal/platforms"
 )
 
 func readDoc(t *testing.T, name string) string {
@@ -40,20 +42,22 @@ func TestEveryCheckOfTheVerifierHasPlainWords(t *testing.T) {
 		t.Fatal(err)
 	}
 	names := regexp.MustCompile(`\bCheck\w+ += "(\w+)"`).FindAllStringSubmatch(string(source), -1)
-	if len(names) < len(verifierReasons) {
+	_, known := platforms.CheckNames()
+	if len(names) < len(known) {
 		t.Fatalf("found only %d names of checks", len(names))
 	}
 	for _, m := range names {
-		if verifierReasons[m[1]][0] == "" && m[1] != attest.CheckDebug {
-			t.Errorf("verifierReasons lacks %s", m[1])
+		if !slices.Contains(known, m[1]) && m[1] != attest.CheckDebug {
+			t.Errorf("no format lists %s among its verifierChecks", m[1])
 		}
 	}
 }
 
 func TestEveryCheckIsDocumented(t *testing.T) {
 	text := readDoc(t, "verifying.md")
-	for _, name := range checkNames() {
-		if verifierReasons[name][0] == "" && !strings.Contains(text, "`"+name+"`") {
+	_, ofVerifier := platforms.CheckNames()
+	for _, name := range knownChecks {
+		if !slices.Contains(ofVerifier, name) && !strings.Contains(text, "`"+name+"`") {
 			t.Errorf("docs/verifying.md does not describe the check %s", name)
 		}
 	}

@@ -6,14 +6,6 @@ import (
 	"strings"
 )
 
-// The words of "allow" under "release".
-const (
-	allowAnyCode      = "any_code"
-	allowLocalSecrets = "local_secrets"
-)
-
-var releaseWaivers = []string{allowAnyCode, allowLocalSecrets}
-
 // An Exposure is the reason why a broker refuses a policy.
 type Exposure struct {
 	// Waivers are the words that the policy lacks under "release".
@@ -48,8 +40,8 @@ func (p *Policy) Exposure(sealing bool) *Exposure {
 		}
 	}
 	need(allowAnyCode, p.waysToRead(sealing)...)
-	if p.terms != nil {
-		need(allowLocalSecrets, under("manifest.", p.terms.OwnersSecrets())...)
+	if p.conditions != nil {
+		need(allowLocalSecrets, under("manifest.", p.conditions.LocalSecrets())...)
 	}
 	if len(e.Waivers) == 0 {
 		return nil
@@ -59,21 +51,21 @@ func (p *Policy) Exposure(sealing bool) *Exposure {
 
 // waysToRead lists how code of the job's owner can get at a secret and pass it on.
 func (p *Policy) waysToRead(sealing bool) []string {
-	// Another guest is bound by no other condition.
+	// Only the measured agent enforces the manifest, so other software escapes every condition.
 	for _, platform := range p.Platforms() {
-		if p.machines[platform].anyMeasurement {
+		if p.platforms[platform].AnyMeasurement() {
 			return []string{"platforms." + string(platform) + `: "measurements: any" accepts any software as the guest`}
 		}
 	}
 	switch {
 	case !sealing && strings.HasPrefix(p.release.delivery, "header:"):
 		return nil
-	case p.terms == nil:
+	case p.conditions == nil:
 		return []string{anyManifest}
-	case p.terms.Confines():
+	case p.conditions.Confines():
 		return nil
 	}
-	return under("manifest.", p.terms.CodeChoices())
+	return under("manifest.", p.conditions.CodeChoices())
 }
 
 const anyManifest = "manifest: any lets the job's owner run any code and send its data anywhere"

@@ -58,14 +58,14 @@ func authentic(platform attest.Platform) *attest.Result {
 		Platform: platform, Genuine: !platform.Simulated(), Simulated: platform.Simulated(),
 		Checks: []attest.Check{{Name: attest.CheckSignature, OK: true}, {Name: attest.CheckChain, OK: true}, {Name: attest.CheckCRLPresent, OK: true}},
 	}
-	switch hardware(platform) {
-	case attest.SNP:
+	switch platform {
+	case attest.SNP, attest.SimSNP:
 		tcb := attest.TCB{Bootloader: 10, TEE: 1, SNP: 23, Microcode: 84}
 		r.Claims = attest.Claims{
 			Product: "Genoa", Measurement: repeat(0xa1, 48), ReportData: repeat(7, 64), HostData: repeat(0, 32),
 			SNP: &attest.SNPClaims{ChipID: repeat(0xc1, 64), ECCEnabled: true, AliasCheckComplete: true, ReportedTCB: tcb, CurrentTCB: tcb, CommittedTCB: tcb, LaunchTCB: tcb},
 		}
-	case attest.TDX:
+	case attest.TDX, attest.SimTDX:
 		r.Claims = attest.Claims{
 			Product: "Emerald Rapids", Measurement: repeat(0xb0, 48), ReportData: repeat(7, 64), HostData: repeat(0, 48),
 			RTMRs:     []attest.Hex{repeat(0x10, 48), repeat(0x11, 48), repeat(0x12, 48), repeat(0x13, 48)},
@@ -131,7 +131,7 @@ func wantVerdict(t *testing.T, v Verdict, checks, reason string) {
 	t.Helper()
 	var failed []string
 	for _, c := range v.Checks {
-		if !slices.Contains(checkNames(), c.Name) {
+		if !slices.Contains(knownChecks, c.Name) {
 			t.Errorf("the check %q is not one that a policy's tests can name", c.Name)
 		}
 		if !c.OK {

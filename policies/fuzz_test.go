@@ -8,6 +8,7 @@ import (
 	"unicode"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/policies/internal/platforms"
 	"github.com/cloister/cloister/test/fuzztest"
 )
 
@@ -46,7 +47,7 @@ func FuzzMachines(f *testing.F) {
 		names := func(word string) bool {
 			return strings.Contains(strings.ToLower(section), word) || strings.Contains(section, `\`)
 		}
-		for _, platform := range platforms {
+		for _, platform := range platforms.All() {
 			r := authentic(platform)
 			accepts := func() bool { return p.Appraise(r, Expect{Time: today}).Accepted }
 			if !accepts() {
@@ -108,7 +109,7 @@ func FuzzConditions(f *testing.F) {
 		}
 
 		job.Manifest.Interactive = true
-		if p.terms != nil && p.Appraise(r, launch(t, r, job)).Accepted && !strings.Contains(text, "interactive") && !strings.Contains(text, `\`) {
+		if p.Restricts() && p.Appraise(r, launch(t, r, job)).Accepted && !strings.Contains(text, "interactive") && !strings.Contains(text, `\`) {
 			t.Fatal("an interactive job is accepted")
 		}
 	})

@@ -122,7 +122,7 @@ func TestManifestConditions(t *testing.T) {
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			if c.key != "" {
-				c.key = termPrefix + c.key
+				c.key = "manifest_" + c.key
 			}
 			wantVerdict(t, judgeJob(t, p, c.change), c.key, c.reason)
 		})
@@ -154,42 +154,42 @@ func TestAWithheldValueIsNoViolation(t *testing.T) {
 func TestABrokersKeyMayNameItsTenant(t *testing.T) {
 	key := digest32(0x5a)
 	for written, want := range map[string][]string{"KEY": {""}, "KEY/clinic": {"clinic"}, "[KEY/a, KEY/default]": {"a", "default"}} {
-		p := mustParse(t, withTerms(t, "env: any, inputs: any, recipients: any, secrets: {salt: "+strings.ReplaceAll(written, "KEY", key.String())+"}"))
+		p := mustParse(t, withConditions(t, "env: any, inputs: any, recipients: any, secrets: {salt: "+strings.ReplaceAll(written, "KEY", key.String())+"}"))
 		wantVerdict(t, judgeJob(t, p, func(*Job, *manifest.Manifest) {}), "", "")
 		if got := p.Sources(reviewedJob().Manifest); len(got) != 1 || got[0].Broker != key || !slices.Equal(got[0].Tenants, want) {
 			t.Errorf("%s: got %v", written, got)
 		}
 	}
-	if _, err := Parse("p", []byte(withTerms(t, "secrets: {salt: "+key.String()+"/}"))); !strings.Contains(fmt.Sprint(err), "not the name of a tenant") {
+	if _, err := Parse("p", []byte(withConditions(t, "secrets: {salt: "+key.String()+"/}"))); !strings.Contains(fmt.Sprint(err), "not the name of a tenant") {
 		t.Errorf("with an empty tenant: %v", err)
 	}
 }
 
-// withTerms returns the fixture with other conditions, besides the required ones.
-func withTerms(tb testing.TB, conditions string) string {
+// withConditions returns the fixture with other conditions, besides the required ones.
+func withConditions(tb testing.TB, conditions string) string {
 	tb.Helper()
 	text, _, _ := strings.Cut(fixture(tb), "\nmanifest:")
 	return text + "\nmanifest: {image: any, command: any, limits: any, " + conditions + "}\n"
 }
 
-const openTerms = "env: any, inputs: any, secrets: any, recipients: any, "
+const openConditions = "env: any, inputs: any, secrets: any, recipients: any, "
 
 func TestWhatIsNotMentionedIsRefused(t *testing.T) {
 	everything := func(_ *Job, m *manifest.Manifest) {
 		m.SkipEntrypoint, m.WorkDir, m.Interactive, m.Terminal = true, "/tmp", true, true
 		m.Labels = map[string]string{"a": "b"}
 	}
-	v := judgeJob(t, mustParse(t, withTerms(t, "")), func(j *Job, m *manifest.Manifest) {
+	v := judgeJob(t, mustParse(t, withConditions(t, "")), func(j *Job, m *manifest.Manifest) {
 		everything(j, m)
 		m.Egress = []manifest.Egress{{Host: "example.com", Port: 443}}
 	})
 	var want []string
 	for key := range strings.FieldsSeq("skip_entrypoint workdir env inputs secrets egress recipients interactive terminal labels") {
-		want = append(want, termPrefix+key)
+		want = append(want, "manifest_"+key)
 	}
 	wantVerdict(t, v, strings.Join(want, " "), "and 7 more")
 
-	open := withTerms(t, openTerms+"skip_entrypoint: any, workdir: any, labels: any, interactive: true, terminal: true")
+	open := withConditions(t, openConditions+"skip_entrypoint: any, workdir: any, labels: any, interactive: true, terminal: true")
 	wantVerdict(t, judgeJob(t, mustParse(t, open), everything), "", "")
 
 	untimed := mustParse(t, fixture(t, "    timeout: {min: 10m}\n", ""))
@@ -278,7 +278,7 @@ func TestRules(t *testing.T) {
 			m.Command = slices.Repeat([]string{"x"}, 2000)
 		}, "cost limit"},
 	} {
-		p := mustParse(t, withTerms(t, openTerms+"rules: [{says: so be it, cel: '"+c.cel+"'}]"))
+		p := mustParse(t, withConditions(t, openConditions+"rules: [{says: so be it, cel: '"+c.cel+"'}]"))
 		v := judgeJob(t, p, c.change)
 		if got := v.Checks[len(v.Checks)-1]; !strings.Contains(got.Actual, c.outcome) || v.Accepted != (c.outcome == "true") {
 			t.Errorf("%s: accepted %v with %+v, want %q", c.cel, v.Accepted, got, c.outcome)

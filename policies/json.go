@@ -22,15 +22,18 @@ type pin struct {
 	Digest   []byte          `json:"measurement,omitempty"`
 	RTMRs    [][]byte        `json:"rtmrs,omitempty"`
 	PCRs     map[int][]byte  `json:"pcrs,omitempty"`
-	TPMRoot  []byte          `json:"tpm_root,omitempty"`
+	Root     []byte          `json:"tpm_root,omitempty"`
 }
 
 type baseline struct {
 	AllowSimulated bool `json:"allow_simulated"`
 }
 
-func pinOrigin(platform attest.Platform, m measure.Measurement, tpmRoot []byte) origin {
-	p := &pin{Platform: platform, Digest: bytes.Clone(m.Digest), PCRs: map[int][]byte{}, TPMRoot: tpmRoot}
+func pinOrigin(platform attest.Platform, m measure.Measurement, root *x509.Certificate) origin {
+	p := &pin{Platform: platform, Digest: bytes.Clone(m.Digest), PCRs: map[int][]byte{}}
+	if root != nil {
+		p.Root = root.Raw
+	}
 	for _, r := range m.RTMRs {
 		p.RTMRs = append(p.RTMRs, bytes.Clone(r))
 	}
@@ -72,12 +75,12 @@ func (o origin) policy() (*Policy, error) {
 
 func (p *pin) policy() (*Policy, error) {
 	m := measure.Measurement{Digest: p.Digest, RTMRs: p.RTMRs, PCRs: p.PCRs}
-	if p.Platform != attest.TPM {
-		return Pin(p.Platform, m)
+	if p.Root == nil {
+		return Pin(p.Platform, m, nil)
 	}
-	root, err := x509.ParseCertificate(p.TPMRoot)
+	root, err := x509.ParseCertificate(p.Root)
 	if err != nil {
 		return nil, err
 	}
-	return PinTPM(m, root)
+	return Pin(p.Platform, m, root)
 }

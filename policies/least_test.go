@@ -54,10 +54,10 @@ func TestDraftRequiresWhatTheFirmwareShowed(t *testing.T) {
 	for r, want := range map[*attest.Result]string{
 		report(true, launch, current):     "",
 		report(true, launch|4, current|4): "",
-		report(false, launch, current):    checkAlias,
-		report(true, 0x6, current):        checkMitigations,
-		report(true, launch, 0xb):         checkMitigations,
-		report(true):                      checkMitigations,
+		report(false, launch, current):    "alias_check",
+		report(true, 0x6, current):        "mitigations",
+		report(true, launch, 0xb):         "mitigations",
+		report(true):                      "mitigations",
 	} {
 		wantVerdict(t, p.Appraise(r, Expect{Time: today}), want, "")
 	}

@@ -9,8 +9,9 @@ import (
 )
 
 func TestNetworkConditions(t *testing.T) {
-	p := mustParse(t, withTerms(t, fmt.Sprintf(`env: any, inputs: any, secrets: any, recipients: any,
-  egress: [{to: "api.example.com:443", methods: [get, POST], path: /v1}, "*.example.com:443", {to: "a.test:80", host_visible: true, path: /}],
+	p := mustParse(t, withConditions(t, fmt.Sprintf(`env: any, inputs: any, secrets: any, recipients: any,
+  egress: [{to: "api.example.com:443", methods: [get, POST], path: /v1}, "*.example.com:443", {to: "a.test:80", host_visible: true, path: /},
+    {to: "b.test:443", methods: GET}, {to: "b.test:443", methods: PUT}],
   network: {credentials: {salt: {host: api.example.com}}, roots: %x, max_upload: 1M}`, sha256.Sum256([]byte("root")))))
 	type mf = manifest.Manifest
 	allow := func(texts ...string) func(*mf) {
@@ -30,6 +31,10 @@ func TestNetworkConditions(t *testing.T) {
 		key, reason string
 	}{
 		{allow(narrow, "*.example.com", "http://a.test"), "", ""},
+		{allow(narrow, "https://a.test:80"), "", ""}, // host_visible allows, and does not require
+		{allow(narrow, "GET,PUT b.test"), "", ""},    // two rules add up
+		{allow(narrow, "GET,POST b.test"), "egress", "more methods or paths"},
+		{allow(narrow, "GET http://b.test:443"), "egress", "visible to the host"},
 		{allow("api.example.com/v1"), "egress", "more methods or paths"},
 		{allow("GET,PUT api.example.com/v1"), "egress", "more methods or paths"},
 		{allow("GET api.example.com/v10"), "egress", "more methods or paths"},
@@ -45,7 +50,7 @@ func TestNetworkConditions(t *testing.T) {
 		{func(m *mf) { m.Network.Packages.Pip.URL = "https://pypi.org/simple/" }, "packages", "not in the policy"},
 	} {
 		if c.key != "" {
-			c.key = termPrefix + c.key
+			c.key = "manifest_" + c.key
 		}
 		wantVerdict(t, judgeJob(t, p, func(_ *Job, m *mf) {
 			allow(narrow)(m)

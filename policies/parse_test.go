@@ -9,6 +9,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/policies/internal/platforms"
 )
 
 func TestVersion1(t *testing.T) {
@@ -169,10 +170,10 @@ func TestMissingExpectationsAreAllReported(t *testing.T) {
 		"description: x\n":                                                                       {`"version" is missing`, `"platforms" is missing`, `"manifest" is missing`},
 		"version: 1\nplatforms: {}\nmanifest: {}\n":                                              {"platforms: is empty", `"image" is missing`, `"command" is missing`, `"limits" is missing`},
 		"version: 1\nplatforms:\n  snp:\nmanifest:\n":                                            {"3: platforms.snp: want", "4: manifest: want"},
-		"version: 1\nplatforms: {tpm: {}}\nmanifest: any":                                        {`"roots" is missing`, `"measurements" is missing`},
-		"version: 1\nplatforms: {tdx: {}}\nmanifest: any":                                        {`"products" is missing`, `"measurements" is missing`},
-		"version: 1\nplatforms: {snp: {measurements: [], products: {Milan: {}}}}\nmanifest: any": {`"min_tcb" is missing`, "the list is empty"},
-		"version: 1\nplatforms: {tpm: {measurements: [{}]}}\nmanifest: any":                      {`"roots" is missing`, "at least one PCR"},
+		"version: 1\nplatforms: {tpm: {}}\nmanifest: any":                                        {`"measurements" is missing`, `"roots" is missing`},
+		"version: 1\nplatforms: {tdx: {}}\nmanifest: any":                                        {`"measurements" is missing`, `"products" is missing`},
+		"version: 1\nplatforms: {snp: {measurements: [], products: {Milan: {}}}}\nmanifest: any": {"the list is empty", `"min_tcb" is missing`},
+		"version: 1\nplatforms: {tpm: {measurements: [{}]}}\nmanifest: any":                      {"at least one PCR", `"roots" is missing`},
 	} {
 		_, err := Parse("p.yaml", []byte(text))
 		lines := strings.Split(fmt.Sprint(err), "\n")
@@ -209,7 +210,7 @@ func TestNotAPolicy(t *testing.T) {
 
 func FuzzParse(f *testing.F) {
 	f.Add(fixture(f))
-	f.Add(withTerms(f, openTerms))
+	f.Add(withConditions(f, openConditions))
 	f.Add("version: 1\nplatforms: {snp: {measurements: any, products: any}}\nmanifest: any")
 	f.Fuzz(func(t *testing.T, text string) {
 		p, err := Parse("p.yaml", []byte(text))
@@ -217,7 +218,7 @@ func FuzzParse(f *testing.F) {
 			return
 		}
 		p.Warnings(today)
-		for _, platform := range platforms {
+		for _, platform := range platforms.All() {
 			r := authentic(platform)
 			r.Checks[0].OK = false
 			if p.Appraise(r, launch(t, r, reviewedJob())).Accepted {

@@ -76,7 +76,7 @@ func TestTheStockKernelNeedsAWaiver(t *testing.T) {
 		}
 		checks := ""
 		if c.atVerifier != "" {
-			checks = checkKernel
+			checks = "kernel"
 		}
 		wantVerdict(t, p.Appraise(authentic(c.platform), Expect{}), checks, c.atVerifier)
 	}

@@ -2,8 +2,9 @@
 //
 // Package attest says whether evidence is what it claims to be. A [Policy] says
 // which platforms, measurements and firmware versions will do, and which jobs
-// may run on them; [Policy.Appraise] turns both into a [Verdict]. Whatever a
-// policy does not allow is refused. docs/policies.md describes the format.
+// may run on them. Start with [Load], verify evidence with [Policy.Verifier], and
+// pass the result to [Policy.Appraise] for a [Verdict]. Whatever a policy does not
+// allow is refused. docs/policies.md describes the format.
 package policies
 
 import (
@@ -16,30 +17,51 @@ import (
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/measure"
-	"github.com/cloister/cloister/attest/sim"
 	"github.com/cloister/cloister/policies/document"
-	"github.com/cloister/cloister/policies/internal/terms"
+	"github.com/cloister/cloister/policies/internal/conditions"
+	"github.com/cloister/cloister/policies/internal/mapping"
+	"github.com/cloister/cloister/policies/internal/platforms"
 )
 
 // A Policy is what a relying party requires. It never changes once made, and is
 // safe for concurrent use. The zero value refuses everything.
 type Policy struct {
 	// id is what Verdict.Policy shows.
-	id       string
-	origin   origin
-	expires  time.Time
-	machines map[attest.Platform]*machine
-	simRoots []*x509.Certificate
-	// terms is nil if any manifest will do.
-	terms   *terms.Terms
-	cases   []testCase
-	release releaseTerms
+	id        string
+	origin    origin
+	expires   time.Time
+	platforms platforms.Sections
+	simRoots  []*x509.Certificate
+	// conditions is nil if any manifest will do.
+	conditions *conditions.Conditions
+	release    release
+	cases      []testCase
 }
 
 const baselineID = "baseline"
 
-// platforms is in the order in which they are shown.
-var platforms = []attest.Platform{attest.SNP, attest.TDX, attest.TPM, attest.SimSNP, attest.SimTDX}
+var (
+	dateSchema                      = document.Matching(`^[0-9]{4}[-/][0-9]{2}[-/][0-9]{2}`)
+	conditionsSchema, testJobSchema = conditions.Schemas()
+)
+
+var policyKeys = mapping.Keys{
+	{Name: "version", Schema: document.VersionSchema, Advice: `start the file with "version: 1"`},
+	{Name: "description", Schema: document.TextSchema, About: "Text for people"},
+	{Name: "expires", Schema: dateSchema, About: "The date (00:00 UTC) or time from which everything is refused"},
+	platforms.Key,
+	{Name: "simulator_roots", Schema: platforms.RootsSchema, About: "The PEM roots of another installation's simulator"},
+	{
+		Name: "manifest", Schema: mapping.OrAny(conditionsSchema), Advice: `give conditions on the job, or write "manifest: any"`,
+		About: "Conditions on the job. Whatever they do not allow must be absent or at its default",
+	},
+	{Name: "release", Schema: new(release).keys().Schema(), About: "Terms that a key broker applies to a secret under this policy"},
+	{Name: "tests", Schema: document.List(testSchema()), About: `Cases for "cloister policy test"`},
+}
+
+// Schema returns a JSON Schema of the policy's format, for editors and linters. It
+// knows the keys and the forms of their values. Only [Parse] finds every fault.
+func Schema() []byte { return policyKeys.Schema().File("A Cloister policy") }
 
 // Load reads the policy in a file.
 func Load(path string) (*Policy, error) {
@@ -60,8 +82,8 @@ func Parse(name string, data []byte) (*Policy, error) {
 	if !root.IsMap() {
 		return nil, fmt.Errorf(`%s: is not a policy, which starts with "version: 1"`, name)
 	}
-	f := root.Fields("version", "description", "expires", "platforms", "simulator_roots", "manifest", "release", "tests")
-	version := f.Need("version", `start the file with "version: 1"`)
+	f := policyKeys.Read(root)
+	version := f.Get("version")
 	if text, ok := version.Text(); ok && text != "1" {
 		// Another version's keys would only give misleading faults.
 		return nil, errors.New(version.Describe("this program reads version 1, not " + document.Quote(text) + "; correct the line or upgrade Cloister"))
@@ -70,16 +92,16 @@ func Parse(name string, data []byte) (*Policy, error) {
 		v.Text() // for people only, but it must be text
 	}
 	p := &Policy{
-		id:       fmt.Sprintf("sha256:%x", sha256.Sum256(data)),
-		origin:   origin{Text: slices.Clone(data)},
-		expires:  f.Get("expires").Time(),
-		machines: readMachines(f.Need("platforms", "name at least one, such as snp or tdx")),
-		simRoots: readRoots(f.Get("simulator_roots")),
+		id:        fmt.Sprintf("sha256:%x", sha256.Sum256(data)),
+		origin:    origin{Text: slices.Clone(data)},
+		expires:   f.Get("expires").Time(),
+		platforms: platforms.Read(f.Get("platforms")),
+		simRoots:  platforms.ReadRoots(f.Get("simulator_roots")),
 	}
-	if v := f.Need("manifest", `give conditions on the job, or write "manifest: any"`); v.Present() && !v.Is("any") {
-		p.terms = terms.Read(v)
+	if v := f.Get("manifest"); v.Present() && !v.Is("any") {
+		p.conditions = conditions.Read(v)
 	}
-	p.release = readRelease(f.Get("release"))
+	p.release.keys().Read(f.Get("release"))
 	p.cases = readCases(f.Get("tests"))
 	if err := doc.Err(); err != nil {
 		return nil, err
@@ -91,68 +113,45 @@ func Parse(name string, data []byte) (*Policy, error) {
 // and any firmware that the vendor still vouches for, but not a guest that its
 // host can debug or migrate. It allows simulated evidence only if asked to.
 func Baseline(allowSimulated bool) *Policy {
-	p := &Policy{id: baselineID, origin: origin{Baseline: &baseline{allowSimulated}}, machines: map[attest.Platform]*machine{}}
-	for _, platform := range platforms {
-		if allowSimulated || !platform.Simulated() {
-			m := newMachine()
-			m.anyMeasurement, m.anyProduct = true, true
-			m.vmpls = []uint32{0, 1, 2, 3}
-			m.allowed = []string{allowServiceTD}
-			p.machines[platform] = m
-		}
-	}
-	return p
+	return &Policy{id: baselineID, origin: origin{Baseline: &baseline{allowSimulated}}, platforms: platforms.Baseline(allowSimulated)}
 }
 
-// Pin returns the policy of a simulated run that names none: any job, on one
-// platform with one measurement, at the simulator's current firmware. Hardware
-// needs a written policy, since only its user can say what firmware will do.
-func Pin(platform attest.Platform, m measure.Measurement) (*Policy, error) {
-	pinned := newMachine()
-	switch platform {
-	case attest.SimSNP:
-		tcb := sim.SNPTCB()
-		pinned.floors = map[string]*floor{sim.SNPProduct: {tcb, tcb, tcb}}
-		pinned.products = []string{sim.SNPProduct}
-	case attest.SimTDX:
-		pinned.products, pinned.minEvaluation = []string{sim.TDXProduct}, sim.TDXEvaluationNumber
-	default:
-		return nil, fmt.Errorf(`platform %q needs a policy; "cloister policy init" writes one`, platform)
+// Pin returns the policy of a run that names none: any job, on one platform with one
+// measurement, at the simulator's current firmware. root is nil unless the platform has no
+// vendor to certify its keys. Confidential hardware needs a written policy, since only
+// its user can say what firmware will do.
+func Pin(platform attest.Platform, m measure.Measurement, root *x509.Certificate) (*Policy, error) {
+	sections, err := platforms.Pin(platform, m, root)
+	if err != nil {
+		return nil, err
 	}
-	registers := append([][]byte{m.Digest}, m.RTMRs...)
-	names := registerNames(platform)
-	if len(registers) != len(names) || slices.ContainsFunc(registers, func(r []byte) bool { return len(r) != measurementSize }) {
-		return nil, fmt.Errorf("a measurement for %s is %v, of %d bytes each", platform, names, measurementSize)
-	}
-	var want measurement
-	for i, name := range names {
-		want = append(want, register{name, slices.Clone(registers[i])})
-	}
-	pinned.measurements = []measurement{want}
-	return &Policy{id: "pinned", origin: pinOrigin(platform, m, nil), machines: map[attest.Platform]*machine{platform: pinned}}, nil
+	return &Policy{id: "pinned", origin: pinOrigin(platform, m, root), platforms: sections}, nil
 }
 
 // Verifier returns a new verifier that trusts the roots that p names, and this
-// installation's simulator roots (see [sim.Roots]). The caller may then set its
+// installation's simulator roots (sim.Roots returns them). The caller may then set its
 // Source and Now. Appraise must be given only results of such a verifier.
 func (p *Policy) Verifier(localSimRoots []*x509.Certificate) *attest.Verifier {
 	v := &attest.Verifier{SimRoots: slices.Concat(localSimRoots, p.simRoots)}
-	if m := p.machines[attest.TPM]; m != nil {
-		v.TPMRoots = slices.Clone(m.roots)
-	}
-	if m := p.machines[attest.TDX]; m != nil {
-		v.TCBUpdate = m.tcbUpdate
+	for _, platform := range p.Platforms() {
+		p.platforms[platform].Configure(v)
 	}
 	return v
 }
 
 // Platforms lists the platforms that p allows.
 func (p *Policy) Platforms() []attest.Platform {
-	return slices.DeleteFunc(slices.Clone(platforms), func(platform attest.Platform) bool { return p.machines[platform] == nil })
+	return slices.DeleteFunc(platforms.All(), func(platform attest.Platform) bool { return p.platforms[platform] == nil })
 }
 
-// Restricts reports whether p has conditions on the manifest. A nil p has none.
-func (p *Policy) Restricts() bool { return p != nil && p.terms != nil }
-
-// PinsInput reports whether p lists the digests that the input of that name may have.
-func (p *Policy) PinsInput(name string) bool { return p.Restricts() && p.terms.PinsInput(name) }
+// CheckStockKernel returns a *Refusal if Debian's kernel needs a waiver on the
+// platform, and p does not give it. That kernel runs the host's ACPI code with
+// all of the guest's memory in reach. A measurement does not say which kernel it
+// is of, so whoever chooses the kernel must call this.
+func (p *Policy) CheckStockKernel(platform attest.Platform) error {
+	a := &appraisal{Verdict: Verdict{Accepted: true}}
+	if section := p.platforms[platform]; section != nil && platform.Confidential() {
+		section.JudgeKernel(a, true)
+	}
+	return a.Err()
+}

@@ -11,12 +11,14 @@ import (
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/policies/document"
+	"github.com/cloister/cloister/policies/internal/conditions"
+	"github.com/cloister/cloister/policies/internal/platforms"
 )
 
 // A Plan is a job as far as it is known before there is a VM.
 type Plan struct {
 	Job Job
-	// Platform, if empty, is whichever of SEV-SNP and TDX the machine will have.
+	// Platform, if empty, is whichever confidential one the machine will have.
 	Platform attest.Platform
 	// StockKernel says that the guest would boot Debian's kernel.
 	StockKernel bool
@@ -63,20 +65,16 @@ func (p *Policy) Preview(plan Plan) Preview {
 	a := &appraisal{at: plan.Time}
 	v := Preview{Policy: p.id}
 	for _, platform := range p.previewPlatform(a, plan.Platform) {
-		if plan.StockKernel && platform.Confidential() {
-			p.machines[platform].judgeStockKernel(a, platform)
-		} else if hardware(platform) == attest.TDX {
-			p.machines[platform].judgeACPI(a)
-		}
-		v.LeftOut = append(v.LeftOut, p.machines[platform].omissions(platform)...)
+		p.platforms[platform].JudgeKernel(a, plan.StockKernel)
+		v.LeftOut = append(v.LeftOut, p.omissions(platform)...)
 	}
 	v.LeftOut = append(v.LeftOut,
 		Omission{Name: checkReportData, Expected: "evidence made for the run's own connection"},
-		Omission{Name: checkManifest, Expected: "a VM launched for this manifest"})
+		Omission{Name: platforms.CheckManifest, Expected: "a VM launched for this manifest"})
 	p.judgeExpiry(a)
 
 	job, assumed := p.assume(a, plan)
-	a.judgeTerms(p.terms, job)
+	a.judgeConditions(p.conditions, job)
 	v.LeftOut = append(v.LeftOut, assumed...)
 	var held []string
 	for _, s := range job.Manifest.Secrets {
@@ -84,7 +82,7 @@ func (p *Policy) Preview(plan Plan) Preview {
 		if s.Value == (manifest.Commitment{}) {
 			held = append(held, document.Quote(s.Name))
 		} else {
-			a.add(p.JudgeDelivery(job.Manifest, s.Name), "")
+			a.Add(p.JudgeDelivery(job.Manifest, s.Name), "")
 		}
 	}
 	for _, in := range job.Manifest.Inputs {
@@ -99,17 +97,17 @@ func (p *Policy) Preview(plan Plan) Preview {
 	return v
 }
 
-// previewPlatform returns those that the job could run on.
+// previewPlatform checks that p allows a platform on which the job could run, and returns those that it does.
 func (p *Policy) previewPlatform(a *appraisal, named attest.Platform) []attest.Platform {
 	possible := slices.DeleteFunc(p.Platforms(), func(platform attest.Platform) bool {
 		return platform != named && (named != "" || !platform.Confidential())
 	})
 	c := attest.Check{
-		Name: checkPlatform, OK: len(possible) > 0, Expected: strings.Join(texts(p.Platforms()), " or "),
-		Actual: cmp.Or(string(named), strings.Join(texts(possible), " or "), "snp or tdx"),
+		Name: platforms.CheckPlatform, OK: len(possible) > 0, Expected: platforms.Join(p.Platforms(), " or "),
+		Actual: cmp.Or(string(named), platforms.Join(possible, " or "), platforms.Join(platforms.Confidential(), " or ")),
 		Hint:   "give the --platform or --simulate that the run will have",
 	}
-	a.add(c, "")
+	a.Add(c, "")
 	return possible
 }
 
@@ -117,68 +115,37 @@ func (p *Policy) previewPlatform(a *appraisal, named attest.Platform) []attest.P
 func (p *Policy) assume(a *appraisal, plan Plan) (job Job, assumed []Omission) {
 	job = Job{new(*plan.Job.Manifest), manifest.Disclosure{}}
 	maps.Copy(job.Disclosure, plan.Job.Disclosure)
-	if p.terms == nil {
+	if p.conditions == nil {
 		return job, nil
 	}
 	m := job.Manifest
 	m.Inputs, m.Secrets = slices.Clone(m.Inputs), slices.Clone(m.Secrets)
 	for _, absent := range plan.Absent {
 		name := document.Quote(absent.Name)
-		if in, ok := p.terms.AssumeInput(absent.Name, absent.ReadOnly, job.Disclosure); ok {
+		if in, ok := p.conditions.AssumeInput(absent.Name, absent.ReadOnly, job.Disclosure); ok {
 			m.Inputs = append(m.Inputs, in)
-			assumed = append(assumed, Omission{Name: termPrefix + "inputs", Expected: name + " of the kind and content that the policy wants"})
+			assumed = append(assumed, Omission{Name: conditions.CheckPrefix + "inputs", Expected: name + " of the kind and content that the policy wants"})
 		} else {
-			a.add(attest.Check{Name: termPrefix + "inputs", Expected: name + " at hand, since the policy pins it as code", Actual: "absent"}, "")
+			a.Add(attest.Check{Name: conditions.CheckPrefix + "inputs", Expected: name + " at hand, since the policy pins it as code", Actual: "absent"}, "")
 		}
 	}
 	for i, s := range m.Secrets {
 		if s.Broker == plan.UnknownBroker {
-			m.Secrets[i].Broker = p.terms.AssumeBroker(s.Name, s.Broker)
-			assumed = append(assumed, Omission{Name: termPrefix + "secrets", Expected: fmt.Sprintf("%s from the policy's broker: --broker-key says which the job has", document.Quote(s.Name))})
+			m.Secrets[i].Broker = p.conditions.AssumeBroker(s.Name, s.Broker)
+			assumed = append(assumed, Omission{Name: conditions.CheckPrefix + "secrets", Expected: fmt.Sprintf("%s from the policy's broker: --broker-key says which the job has", document.Quote(s.Name))})
 		}
 	}
 	return job, assumed
 }
 
-// authenticity names the verifier's checks of a guest's evidence.
-var authenticity = map[attest.Platform][]string{
-	attest.SNP: {
-		attest.CheckReportFormat, attest.CheckSignature, attest.CheckChain, attest.CheckCertValidity, attest.CheckCertProduct, attest.CheckCertTCB,
-		attest.CheckCertChip, attest.CheckSuppliedCerts, attest.CheckCRLPresent, attest.CheckCRLValid, attest.CheckNotRevoked,
-	},
-	attest.TDX: {
-		attest.CheckReportFormat, attest.CheckSignature, attest.CheckKeyBinding, attest.CheckQEReportSignature, attest.CheckChain, attest.CheckCertValidity,
-		attest.CheckQuotingEnclave, attest.CheckTCBInfo, attest.CheckQEIdentity, attest.CheckTDXModule, attest.CheckTCBLevel, attest.CheckEventLog,
-		attest.CheckSuppliedCerts, attest.CheckCRLPresent, attest.CheckCRLValid, attest.CheckNotRevoked,
-	},
-	attest.TPM: {attest.CheckSignature, attest.CheckAK, attest.CheckChain, attest.CheckCertValidity, attest.CheckPCRDigest, attest.CheckEventLog},
-}
-
-// omissions judges blank claims of each kind that m allows, and keeps what each check
-// expected. So no check can be added to a run without being listed here.
-func (m *machine) omissions(platform attest.Platform) (all []Omission) {
-	for _, name := range authenticity[hardware(platform)] {
-		all = append(all, Omission{Name: name, Platform: platform})
-	}
+// omissions lists the checks of a platform that need evidence. It comes from the code
+// that a run uses, so no check can be added to a run without being listed.
+func (p *Policy) omissions(platform attest.Platform) (all []Omission) {
 	a := new(appraisal)
-	for _, product := range append(slices.Clone(m.products), "") {
-		for _, status := range m.statuses {
-			switch claims := (attest.Claims{Product: product, TCBStatus: status}); hardware(platform) {
-			case attest.SNP:
-				claims.SNP = new(attest.SNPClaims)
-				m.judge(a, platform, claims)
-			case attest.TDX:
-				claims.TDX = new(attest.TDXClaims)
-				m.judge(a, platform, claims)
-			default:
-				claims.TPM = new(attest.TPMClaims)
-				m.judge(a, platform, claims)
-				a.judgeTPMStarts(claims)
-			}
-		}
-	}
+	p.platforms[platform].Preview(a)
 	for _, c := range a.Checks {
-		if o := (Omission{c.Name, platform, c.Expected}); c.Name != checkKernel && !slices.Contains(all, o) {
+		// Preview lists the manifest's binding once for all platforms.
+		if o := (Omission{c.Name, platform, c.Expected}); c.Name != platforms.CheckManifest && !slices.Contains(all, o) {
 			all = append(all, o)
 		}
 	}

@@ -77,7 +77,7 @@ var machineKnobs = []knob{
 	})},
 	{"snp.vmpl", fewer("", "0", "1", "3"), claim(func(t *rapid.T, c *attest.Claims) { c.SNP.VMPL = oneOf[uint32](t, 0, 1, 2, 3) })},
 	{"snp.chips", fewer("any", hexOf(1, 64), hexOf(2, 64)), claim(func(t *rapid.T, c *attest.Claims) { c.SNP.ChipID = repeat(oneOf[byte](t, 1, 2, 0), 64) })},
-	{"snp.allow", fewer("", allowDebug, allowMigration, allowMissingCRL), func(t *rapid.T, r *attest.Result, _ *Job) {
+	{"snp.allow", fewer("", "debug", "migration", "missing_crl"), func(t *rapid.T, r *attest.Result, _ *Job) {
 		*oneOf(t, &r.Claims.Debug, &r.Claims.SNP.MigrationAgent, &r.Checks[2].Undecided) = true
 		r.Checks[2].OK = !r.Checks[2].Undecided
 	}},
@@ -99,7 +99,7 @@ var machineKnobs = []knob{
 			c.Advisories = oneOf(t, nil, []string{"INTEL-SA-1"}, []string{"INTEL-SA-1", "INTEL-SA-2"}, []string{"INTEL-SA-3"})
 		})},
 	{"tdx.min_evaluation_number", ladder("", "0", "18", "19"), claim(func(t *rapid.T, c *attest.Claims) { c.TDX.TCBEvaluationDataNumber = oneOf(t, 17, 18, 19) })},
-	{"tdx.allow", fewer("", allowDebug, allowSEPTVE, allowServiceTD), claim(func(t *rapid.T, c *attest.Claims) {
+	{"tdx.allow", fewer("", "debug", "sept_ve", "service_td"), claim(func(t *rapid.T, c *attest.Claims) {
 		oneOf(t, func() { c.Debug = true }, func() { c.TDX.SEPTVEDisable = false }, func() { c.TDX.MRServiceTD = repeat(1, 48) })()
 	})},
 }
@@ -149,16 +149,16 @@ var jobKnobs = []knob{
 			m.Egress = []manifest.Egress{rule}
 		})},
 	{"manifest.network", within("{max_upload: %s}", ladder("any", "2K", "1K", "1", "0")), field(func(t *rapid.T, m *manifest.Manifest) { m.Network.MaxUpload = oneOf[int64](t, 0, 1<<10, 2<<10) })},
-	{"manifest.packages", within(npmTerms, ladder("any", "[a*, b]", "[a*]", "[ab]")), npmGate(func(t *rapid.T, x *manifest.Index) {
+	{"manifest.packages", within(npmConditions, ladder("any", "[a*, b]", "[a*]", "[ab]")), npmGate(func(t *rapid.T, x *manifest.Index) {
 		x.Allow, x.Trust = strings.Fields(oneOf(t, "ab", "a*", "b", "")), strings.Fields(oneOf(t, "", "ab"))
 	})},
-	{"manifest.packages", within(npmTerms, ladder("any", "any, deny: c", "any, deny: c*", "any, deny: [c*, d]")),
+	{"manifest.packages", within(npmConditions, ladder("any", "any, deny: c", "any, deny: c*", "any, deny: [c*, d]")),
 		npmGate(func(t *rapid.T, x *manifest.Index) { x.Deny = strings.Fields(oneOf(t, "c", "c*", "", "c* d")) })},
-	{"manifest.packages", within(npmTerms, ladder("any", "any, min_age: 1h", "any, min_age: 7d")),
+	{"manifest.packages", within(npmConditions, ladder("any", "any, min_age: 1h", "any, min_age: 7d")),
 		npmGate(func(t *rapid.T, x *manifest.Index) { x.Before = oneOf(t, 0, 1, today.Unix()-3600, today.Unix()) })},
 }
 
-const npmTerms = "{npm: {index: 'https://npm.test/', allow: %s}}"
+const npmConditions = "{npm: {index: 'https://npm.test/', allow: %s}}"
 
 func npmGate(vary func(*rapid.T, *manifest.Index)) func(*rapid.T, *attest.Result, *Job) {
 	return field(func(t *rapid.T, m *manifest.Manifest) {

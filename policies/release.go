@@ -2,19 +2,30 @@ package policies
 
 import (
 	"cmp"
+	"fmt"
 	"math"
 	"net"
+	"slices"
 	"strings"
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/policies/document"
+	"github.com/cloister/cloister/policies/internal/mapping"
 )
 
 const deliverAsFile = "file"
 
-// releaseTerms are those that only a broker applies.
-type releaseTerms struct {
+// The words of "allow" under "release".
+const (
+	allowAnyCode      = "any_code"
+	allowLocalSecrets = "local_secrets"
+)
+
+var releaseWaivers = []string{allowAnyCode, allowLocalSecrets}
+
+// release holds what only a broker applies.
+type release struct {
 	// delivery is empty if the policy names none.
 	delivery string
 	// max and maxPerFile are 0 if there is no cap.
@@ -22,22 +33,41 @@ type releaseTerms struct {
 	allowed         []string
 }
 
-func readRelease(v document.Value) releaseTerms {
-	if !v.Present() {
-		return releaseTerms{}
+func (r *release) keys() mapping.Keys {
+	limit := mapping.OrAny(document.Number(1, math.MaxInt64))
+	return mapping.Keys{{
+		Name: "delivery", About: "How the workload gets the secret: file, or header:HOST", Schema: document.Matching(`^(file|header:.+)$`),
+		Read: func(v document.Value) { r.delivery = readDelivery(v) },
+	}, {
+		Name: "max", About: "How often each version may be released", Schema: limit,
+		Read: func(v document.Value) { r.max = readCap(v) },
+	}, {
+		Name: "max_per_file", About: "How often a sealing key may open each sealed file", Schema: limit,
+		Read: func(v document.Value) { r.maxPerFile = readCap(v) },
+	}, {
+		Name: "allow", About: "A broker's refusals of this policy to waive", Schema: document.List(document.Words(releaseWaivers...)),
+		Read: func(v document.Value) {
+			for _, item := range v.List() {
+				r.allowed = append(r.allowed, item.Word(releaseWaivers...))
+			}
+		},
+	}}
+}
+
+// draftRelease adds the values that write waivers into a template. A template has
+// a blank either for all of "release" or for its "allow".
+func draftRelease(values map[string]string, waivers []string) error {
+	for _, word := range waivers {
+		if !slices.Contains(releaseWaivers, word) {
+			return fmt.Errorf("there is no waiver %q: choose %s", word, strings.Join(releaseWaivers, " or "))
+		}
+		values["allow"] = "[" + strings.Join(waivers, ", ") + "]"
+		values["release"] = "\nallow: " + values["allow"]
 	}
-	f := v.Fields("delivery", "max", "max_per_file", "allow")
-	r := releaseTerms{delivery: readDelivery(f.Get("delivery")), max: readCap(f.Get("max")), maxPerFile: readCap(f.Get("max_per_file"))}
-	for _, item := range f.Get("allow").List() {
-		r.allowed = append(r.allowed, item.Word(releaseWaivers...))
-	}
-	return r
+	return nil
 }
 
 func readDelivery(v document.Value) string {
-	if !v.Present() {
-		return ""
-	}
 	text, ok := v.Text()
 	host, header := strings.CutPrefix(strings.ToLower(text), "header:")
 	switch {
@@ -64,8 +94,8 @@ func readCap(limit document.Value) uint64 {
 // allows: as a file, or as a header that the agent sends to one host.
 func (p *Policy) JudgeDelivery(m *manifest.Manifest, secret string) attest.Check {
 	c := attest.Check{Name: "release_delivery", Expected: cmp.Or(p.release.delivery, deliverAsFile), Actual: m.Delivery(secret)}
-	if c.Actual != deliverAsFile && p.terms == nil {
-		c.Actual += liberty(m, secret)
+	if c.Actual != deliverAsFile && p.conditions == nil {
+		c.Actual += credentialLeak(m, secret)
 	}
 	if c.OK = c.Actual == c.Expected; !c.OK {
 		c.Hint = `see "delivery" under "release" in the secret's policy`
@@ -73,9 +103,9 @@ func (p *Policy) JudgeDelivery(m *manifest.Manifest, secret string) attest.Check
 	return c
 }
 
-// liberty describes what in m would let a job's owner read a credential. Conditions
+// credentialLeak describes what in m would let a job's owner read a credential. Conditions
 // on the manifest can allow each of these by name.
-func liberty(m *manifest.Manifest, secret string) string {
+func credentialLeak(m *manifest.Manifest, secret string) string {
 	if len(m.Network.Roots) > 0 {
 		return " under a TLS root of the job's own" // which can answer for that host
 	}
@@ -97,20 +127,3 @@ func (p *Policy) MaxReleases() uint64 { return p.release.max }
 // MaxReleasesPerFile says how often a sealing key under p may open each sealed file.
 // Zero means that there is no cap.
 func (p *Policy) MaxReleasesPerFile() uint64 { return p.release.maxPerFile }
-
-// VariesInput reports whether p has conditions on the manifest, and yet leaves the
-// job's owner a choice that reaches the workload. How such a job ends can answer the
-// owner's questions about the data.
-func (p *Policy) VariesInput() bool { return p.terms != nil && p.terms.Varies() }
-
-// PinsCommand reports whether p lists the commands that a job may have.
-func (p *Policy) PinsCommand() bool { return p.terms != nil && p.terms.PinsCommand() }
-
-// Needs lists the commitments that p must see opened to judge job, and that job
-// does not open yet. Opening an input's name may add its digest to the list.
-func (p *Policy) Needs(job Job) []manifest.Commitment {
-	if p.terms == nil || job.Manifest == nil {
-		return nil
-	}
-	return p.terms.Needs(job.Manifest, job.Disclosure)
-}

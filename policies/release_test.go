@@ -7,7 +7,7 @@ import (
 )
 
 func TestAnOpenPolicyGivesACredentialOneUse(t *testing.T) {
-	p := &Policy{release: releaseTerms{delivery: "header:api.test"}}
+	p := &Policy{release: release{delivery: "header:api.test"}}
 	key := manifest.Credential{Secret: "key", Host: "api.test", Header: "authorization"}
 	for want, credentials := range map[string][]manifest.Credential{
 		"":                                      {key, {Secret: "mine", Host: "other.test", Header: "x-key"}},

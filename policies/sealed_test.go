@@ -16,7 +16,7 @@ func sealedPolicy(inputs, tests string) (*policies.Policy, error) {
 
 func TestSealedInputs(t *testing.T) {
 	const free, pinned = "{sealed: a, key: k, broker: ONE}", "{sealed: a, key: k, broker: ONE, digest: ONE}"
-	for _, c := range []struct{ verdict, term, input string }{
+	for _, c := range []struct{ verdict, condition, input string }{
 		{"accept", free, "{name: a, key: k, broker: ONE}"},
 		{"refuse", free, "{name: a}"},
 		{"refuse", free, "{name: b, key: k, broker: ONE}"},
@@ -36,26 +36,26 @@ func TestSealedInputs(t *testing.T) {
 		if c.verdict == "refuse" {
 			test += "  because: manifest_inputs\n"
 		}
-		p, err := sealedPolicy(c.term, test)
+		p, err := sealedPolicy(c.condition, test)
 		if err != nil {
 			t.Fatal(err)
 		}
 		if result := p.Test(t.Context(), "", nil)[0]; result.Err != nil {
-			t.Errorf("%s does not %s %s: %+v", c.term, c.verdict, c.input, result)
+			t.Errorf("%s does not %s %s: %+v", c.condition, c.verdict, c.input, result)
 		}
 	}
 }
 
-func TestSealedTermsAtFault(t *testing.T) {
-	for term, want := range map[string]string{
+func TestSealedConditionsAtFault(t *testing.T) {
+	for condition, want := range map[string]string{
 		"{sealed: a, broker: ONE}":                  "name of the sealing key",
 		"{sealed: a, key: '', broker: ONE}":         "name of the sealing key",
 		"{sealed: a, key: k}":                       "public key of the broker",
 		"{data: a, key: k, broker: ONE}":            `belong with "sealed`,
 		"{sealed: a, data: a, key: k, broker: ONE}": "give either",
 	} {
-		if _, err := sealedPolicy(term, ""); err == nil || !strings.Contains(err.Error(), want) {
-			t.Errorf("%s: got %v, want %q", term, err, want)
+		if _, err := sealedPolicy(condition, ""); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: got %v, want %q", condition, err, want)
 		}
 	}
 }

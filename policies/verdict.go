@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/policies/internal/platforms"
 )
 
 // A Verdict is the outcome of an appraisal.
@@ -26,6 +27,16 @@ type Verdict struct {
 
 	// reasons holds a few plain words for each failed check.
 	reasons []string
+}
+
+// Add records a check, and refuses if it failed. reason says in a few words what its failure means.
+func (v *Verdict) Add(c attest.Check, reason string) {
+	if c.OK {
+		c.Hint, c.Undecided = "", false
+	} else {
+		v.Accepted, v.reasons = false, append(v.reasons, reason)
+	}
+	v.Checks = append(v.Checks, c)
 }
 
 // Err returns nil if v accepts, and otherwise a *Refusal.
@@ -64,7 +75,7 @@ func (r *Refusal) Error() string {
 	}
 	var reasons []string
 	for i, c := range r.Checks {
-		reason := verifierReason(c)
+		reason := platforms.Reason(c)
 		if len(r.reasons) == len(r.Checks) {
 			reason = r.reasons[i]
 		}
@@ -80,53 +91,4 @@ func (r *Refusal) Error() string {
 		reasons = append(reasons[:most], fmt.Sprintf("and %d more", len(reasons)-most))
 	}
 	return text + ": " + strings.Join(strings.Fields(strings.Join(reasons, "; ")), " ")
-}
-
-// verifierReasons has, for each of the verifier's checks, the words for its
-// failure and then those for its being undecided.
-var verifierReasons = map[string][2]string{
-	attest.CheckSignature:         {"signature is not valid", "signature cannot be checked without a file that is absent"},
-	attest.CheckChain:             {"signing key does not chain to a trusted root", "no certificate chain to a trusted root is at hand"},
-	attest.CheckCertValidity:      {"a certificate is expired or not yet valid"},
-	attest.CheckCRLPresent:        {"a revocation list is absent", "a revocation list is absent"},
-	attest.CheckCRLValid:          {"a revocation list is out of date or not authentic"},
-	attest.CheckNotRevoked:        {"a certificate is revoked"},
-	attest.CheckEventLog:          {"event log does not match the evidence"},
-	attest.CheckReportFormat:      {"report is malformed"},
-	attest.CheckCertProduct:       {"certificate is for another processor"},
-	attest.CheckCertTCB:           {"certificate is for another firmware version"},
-	attest.CheckCertChip:          {"certificate is for another chip"},
-	attest.CheckQEReportSignature: {"quoting enclave's signature is not valid"},
-	attest.CheckKeyBinding:        {"quoting enclave does not vouch for the signing key"},
-	attest.CheckTCBInfo:           {"Intel's TCB info is out of date, not authentic or for another platform", "Intel's TCB info is absent"},
-	attest.CheckQEIdentity:        {"Intel's QE identity is out of date or not authentic", "Intel's QE identity is absent"},
-	attest.CheckQuotingEnclave:    {"quoting enclave is not one that Intel vouches for"},
-	attest.CheckSuppliedCerts:     {"a certificate that came with the evidence is not authentic"},
-	attest.CheckTDXModule:         {"TDX module is not one that Intel lists"},
-	attest.CheckTCBLevel:          {"firmware is revoked, or below every level that Intel lists"},
-	attest.CheckAK:                {"attestation key is not fit to sign quotes"},
-	attest.CheckPCRDigest:         {"PCR values do not match the quote", "PCR values are absent"},
-}
-
-func verifierReason(c attest.Check) string {
-	words := verifierReasons[c.Name]
-	switch {
-	case c.Undecided && words[1] != "":
-		return words[1]
-	case c.Undecided:
-		return "the check " + c.Name + " could not be made"
-	case words[0] != "":
-		return words[0]
-	}
-	return "the check " + c.Name + " failed"
-}
-
-// Add records a check that the caller made. reason says in a few words what its failure means.
-func (v *Verdict) Add(c attest.Check, reason string) {
-	if c.OK {
-		c.Hint, c.Undecided = "", false
-	} else {
-		v.Accepted, v.reasons = false, append(v.reasons, reason)
-	}
-	v.Checks = append(v.Checks, c)
 }

@@ -135,7 +135,7 @@ func (f *policyInitFlags) run(cmd *cobra.Command, command []string) error {
 	draft.Data, draft.Tenants = f.data, f.broker.tenants()
 	draft.Private = f.privateVariables(job.Env)
 	if roots != nil && draft.Platform == attest.TPM {
-		draft.TPMRoot, roots = roots[0], nil
+		draft.Root, roots = roots[0], nil
 	}
 	text, err := draft.Render()
 	if err != nil {
@@ -190,7 +190,7 @@ func (f *policyInitFlags) predict(ctx context.Context, draft *policies.Draft, cp
 		return err
 	}
 	if draft.Platform == attest.TPM {
-		if draft.TPMRoot, err = client.TPMRoot(); err != nil {
+		if draft.Root, err = client.TPMRoot(); err != nil {
 			return err
 		}
 	}
@@ -208,7 +208,7 @@ func (f *policyInitFlags) pin(r *bundle.Release, draft *policies.Draft, cpus int
 		return &exitError{statusNo, withHint(fmt.Errorf("the evidence is not from the guest of release %s", r.Version), "give the --cpus and --kernel that it ran with")}
 	}
 	if draft.Seen == nil && draft.Platform == attest.TPM {
-		draft.TPMRoot, err = f.client().TPMRoot()
+		draft.Root, err = f.client().TPMRoot()
 	}
 	return err
 }

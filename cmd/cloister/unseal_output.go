@@ -207,7 +207,7 @@ func localPolicy(envelope []byte, bundles []audit.Guest) *policies.Policy {
 		for _, guest := range bundles {
 			if m, err := guest(string(attest.TPM), s.Manifest.Limits.CPUs); err == nil && audit.Reports(e.Claims(), m) {
 				if root, err := newClient().TPMRoot(); err == nil {
-					policy, _ := policies.PinTPM(m, root) // nil refuses
+					policy, _ := policies.Pin(attest.TPM, m, root) // nil refuses
 					return policy
 				}
 			}
@@ -223,7 +223,7 @@ func refusedOutput(v *audit.Verdict) error {
 		if !c.OK {
 			text += "\n" + show.Line(fmt.Sprintf("%s: %.200s", c.Name, c.Actual))
 		}
-		if c.Undecided && strings.HasPrefix(c.Name, "manifest_") {
+		if c.Undecided && policies.IsCondition(c) {
 			hint = c.Hint
 		}
 	}

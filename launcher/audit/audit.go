@@ -208,7 +208,7 @@ func (a *audit) judgeEvidence(ctx context.Context) error {
 	for i, c := range a.verdict.Checks {
 		if c.Name == attest.CheckChain && !c.OK && result.Simulated {
 			a.verdict.Checks[i].Hint = `to trust the runner's simulator, put what "cloister serve roots" prints there under "simulator_roots" in a policy`
-		} else if c.Undecided && strings.HasPrefix(c.Name, "manifest_") {
+		} else if c.Undecided && policies.IsCondition(c) {
 			a.verdict.Checks[i].Hint = askForDisclosure
 		}
 	}

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"maps"
+	"path"
 	"slices"
 )
 
@@ -30,6 +31,9 @@ type Schema struct {
 	AllOf       []Schema           `json:"allOf,omitempty"`
 	OneOf       []Schema           `json:"oneOf,omitempty"`
 	Definitions map[string]*Schema `json:"definitions,omitempty"`
+
+	// inner is the definition that Ref names, or the schema that Others encodes.
+	inner *Schema
 }
 
 // Keys are those of an object.
@@ -38,10 +42,10 @@ type Keys map[string]Schema
 // The schemas of what the methods of [Value] read.
 var (
 	// TextSchema allows what YAML would take for a number or a boolean, since that is read as typed.
-	TextSchema     = Schema{Ref: "#/definitions/text"}
-	BoolSchema     = Schema{Ref: "#/definitions/switch"}
-	SizeSchema     = Schema{Ref: "#/definitions/size"}
-	DurationSchema = Schema{Ref: "#/definitions/duration"}
+	TextSchema     = Named("text", Either(Schema{Type: "string"}, Schema{Type: "number"}, Schema{Type: "boolean"}))
+	BoolSchema     = Named("switch", Either(Schema{Type: "boolean"}, Words("yes", "no", "on", "off")))
+	SizeSchema     = Named("size", Either(Matching(`^[0-9]+(\.[0-9]+)? ?([KMGTkmgt]i?)?[Bb]?$`), Schema{Type: "integer"}))
+	DurationSchema = Named("duration", Either(Matching(`^([0-9]*\.?[0-9]+(ns|us|ms|s|m|h))+$`), Number(0, 0)))
 	// VersionSchema is that of the key "version".
 	VersionSchema = Schema{Description: "The version of this format", Enum: []json.RawMessage{[]byte(`1`), []byte(`"1"`)}}
 )
@@ -80,7 +84,9 @@ func Object(keys Keys, required ...string) Schema {
 }
 
 // Table allows what [Value.Entries] reads.
-func Table(value Schema) Schema { return Schema{Type: "object", Others: encode(value, "")} }
+func Table(value Schema) Schema {
+	return Schema{Type: "object", Others: encode(value, ""), inner: &value}
+}
 
 // About returns s with a description.
 func (s Schema) About(text string) Schema {
@@ -91,28 +97,35 @@ func (s Schema) About(text string) Schema {
 	return s
 }
 
-// NotEmpty returns s, an object, with the need of a key.
+// NotEmpty returns s, an object, requiring at least one key.
 func (s Schema) NotEmpty() Schema {
 	s.MinKeys = 1
 	return s
 }
 
-// Define makes part a definition of s, and returns a reference to it.
-func (s *Schema) Define(name string, part Schema) Schema {
-	if s.Definitions == nil {
-		s.Definitions = map[string]*Schema{}
+// Named returns a reference to part, which a file then defines once under that name.
+func Named(name string, part Schema) Schema {
+	return Schema{Ref: "#/definitions/" + name, inner: &part}
+}
+
+// gather adds the definitions that s refers to.
+func (s *Schema) gather(definitions map[string]*Schema) {
+	if s == nil {
+		return
+	} else if s.Ref != "" {
+		definitions[path.Base(s.Ref)] = s.inner
 	}
-	s.Definitions[name] = &part
-	return Schema{Ref: "#/definitions/" + name}
+	s.inner.gather(definitions)
+	s.Items.gather(definitions)
+	for _, part := range slices.Concat(s.AnyOf, s.AllOf, s.OneOf, slices.Collect(maps.Values(s.Properties))) {
+		part.gather(definitions)
+	}
 }
 
 // File returns s as a file of its own.
 func (s Schema) File(title string) []byte {
-	s.Dialect, s.Title, s.Definitions = "http://json-schema.org/draft-07/schema#", title, maps.Clone(s.Definitions)
-	s.Define("text", Either(Schema{Type: "string"}, Schema{Type: "number"}, Schema{Type: "boolean"}))
-	s.Define("switch", Either(Schema{Type: "boolean"}, Words("yes", "no", "on", "off")))
-	s.Define("size", Either(Matching(`^[0-9]+(\.[0-9]+)? ?([KMGTkmgt]i?)?[Bb]?$`), Schema{Type: "integer"}))
-	s.Define("duration", Either(Matching(`^([0-9]*\.?[0-9]+(ns|us|ms|s|m|h))+$`), Number(0, 0)))
+	s.Dialect, s.Title, s.Definitions = "http://json-schema.org/draft-07/schema#", title, map[string]*Schema{}
+	s.gather(s.Definitions)
 	return append(encode(s, "  "), '\n')
 }
 

@@ -11,7 +11,9 @@ import (
 	"cel.dev/cel-go/cel"
 	"cel.dev/cel-go/common/types"
 
+	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/policies/document"
+	"github.com/cloister/cloister/policies/internal/mapping"
 )
 
 const (
@@ -70,14 +72,24 @@ func Maybe[T Value](v T, err error) Variable {
 
 // A Rule is one expression that must be true.
 type Rule struct {
-	// Says is the author's account of the rule, for people.
-	Says    string
+	// says is the author's description of the rule, for people.
+	says    string
 	program cel.Program
 	reads   []string
 }
 
 // Reads reports whether r names a variable.
 func (r Rule) Reads(name string) bool { return slices.Contains(r.reads, name) }
+
+var ruleKeys = mapping.Keys{
+	{Name: "says", Schema: document.TextSchema, About: "What the rule requires, for people", Advice: "say in plain words what the rule requires"},
+	{Name: "cel", Schema: document.TextSchema, About: "A CEL expression that must be true", Advice: "give an expression that must be true"},
+}
+
+// Key is the key whose value Read reads.
+var Key = mapping.Key{
+	Name: "rules", Schema: document.Named("rules", document.List(ruleKeys.Schema()).About("CEL rules, which can only narrow what the other keys allow")),
+}
 
 // Read compiles a list of rules against the names and types of variables.
 func Read(list document.Value, variables func() Variables) []Rule {
@@ -102,9 +114,9 @@ func Read(list document.Value, variables func() Variables) []Rule {
 	}
 	var rules []Rule
 	for _, item := range items {
-		f := item.Fields("says", "cel")
-		says, _ := f.Need("says", "say in plain words what the rule requires").Text()
-		source := f.Need("cel", "give an expression that must be true")
+		f := ruleKeys.Read(item)
+		says, _ := f.Get("says").Text()
+		source := f.Get("cel")
 		if text, ok := source.Text(); ok {
 			program, reads := compile(env, source, text)
 			rules = append(rules, Rule{says, program, reads})
@@ -144,12 +156,22 @@ var ErrUnknown = errors.New("not known")
 // ErrWithheld is the ErrUnknown of a value that a disclosure could still open.
 var ErrWithheld = fmt.Errorf("%w", ErrUnknown)
 
-// Holds evaluates r, and says in a few words how that went.
-func (r Rule) Holds(all Variables) (ok, withheld bool, outcome string) {
+// Check names the check of a rule.
+const Check = "rule"
+
+// Judge passes each rule's check to add, with the reason to give if it failed.
+func Judge(rules []Rule, all Variables, add func(attest.Check, string)) {
 	values := make(map[string]any, len(all))
 	for name, v := range all {
 		values[name] = v.value
 	}
+	for _, r := range rules {
+		ok, withheld, outcome := r.evaluate(values)
+		add(attest.Check{Name: Check, OK: ok, Undecided: withheld, Expected: r.says, Actual: outcome}, "a rule is not met: "+r.says)
+	}
+}
+
+func (r Rule) evaluate(values map[string]any) (ok, withheld bool, outcome string) {
 	result, _, err := r.program.Eval(values)
 	switch {
 	case err == nil:

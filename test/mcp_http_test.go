@@ -1,10 +1,12 @@
 package test
 
 import (
+	"context"
 	"crypto/rand"
 	"net/http"
 	"os/exec"
 	"regexp"
+	"sync/atomic"
 	"syscall"
 	"testing"
 
@@ -81,6 +83,47 @@ func TestMCPOverHTTP(t *testing.T) {
 		t.Errorf("%v\n%s", err, stderr)
 	}
 	stderr.await(t, `"outcome":"stopped","sandbox":"`+id)
+}
+
+// A mortal is a transport whose connections end as a killed client's do, with no word.
+type mortal struct {
+	bearer
+	life context.Context
+	// calls is the same for all but the session's own stream.
+	calls *atomic.Pointer[context.Context]
+}
+
+func (m mortal) RoundTrip(r *http.Request) (*http.Response, error) {
+	if r.Method == http.MethodPost {
+		return m.bearer.RoundTrip(r.WithContext(*m.calls.Load()))
+	}
+	return m.bearer.RoundTrip(r.WithContext(m.life))
+}
+
+func TestAnMCPClientThatIsKilledHoldsNothing(t *testing.T) {
+	needVM(t)
+	t.Parallel()
+	_, stderr, url, tokens := listenMCP(t, "--max-sandboxes", "1")
+	life, kill := context.WithCancel(t.Context())
+	call, hangUp := context.WithCancel(life)
+	transport := mortal{bearer(tokens[0]), life, new(atomic.Pointer[context.Context])}
+	transport.calls.Store(&call)
+	first := connectModel(t, &sdk.StreamableClientTransport{Endpoint: url, HTTPClient: &http.Client{Transport: transport}}, withSessions)
+	retry := connectModel(t, overHTTP(url, tokens[0]), withSessions)
+
+	id := first.must("create_sandbox").Sandbox
+	first.begin(t.Context(), "run_command", "sandbox", id, "command", "touch began; exec sleep 9999")
+	first.sh(id, "until test -e began; do sleep 0.1; done")
+	transport.calls.Store(&life)
+	hangUp()
+	first.sh(id, awaitNo("sleep"))
+	retry.refused("allows 1 sandboxes", "create_sandbox")
+
+	kill()
+	if !eventually(func() bool { return !retry.try("create_sandbox").raw.IsError }) {
+		t.Error("the sandbox of a client that is gone keeps its place")
+	}
+	stderr.await(t, `"outcome":"disconnected","sandbox":"`+id)
 }
 
 func TestMCPDestroysAnIdleSandbox(t *testing.T) {

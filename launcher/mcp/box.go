@@ -37,8 +37,10 @@ type box struct {
 }
 
 func (o *owner) start(ctx context.Context, g grant, job launcher.Job) (*box, error) {
-	if !o.reserve(&o.sandboxes, o.MaxSandboxes) {
-		return nil, fmt.Errorf("the operator allows %d sandboxes at once: end one with destroy_sandbox", o.MaxSandboxes)
+	for !o.reserve(&o.sandboxes, o.MaxSandboxes) {
+		if !o.dismissAbsent() {
+			return nil, fmt.Errorf("the operator allows %d sandboxes at once: end one with destroy_sandbox", o.MaxSandboxes)
+		}
 	}
 	sandbox, result, err := o.Client.Start(ctx, job)
 	if err != nil {

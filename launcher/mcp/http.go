@@ -1,6 +1,7 @@
 package mcp
 
 import (
+	"bytes"
 	"context"
 	"crypto/sha256"
 	"crypto/tls"
@@ -139,6 +140,10 @@ func newDoor(t *tenant, secure bool) *door {
 }
 
 func (d *door) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if r.Method == http.MethodPost && !takeBody(w, r) {
+		return
+	}
+	r.Header.Del(requestHeader)
 	switch session := r.Header.Get(sessionHeader); {
 	case session == "" && r.Header.Get("Mcp-Protocol-Version") >= sessionless:
 		d.stateless.ServeHTTP(w, r)
@@ -148,6 +153,30 @@ func (d *door) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		if session != "" && r.Method == http.MethodDelete {
 			d.dismiss(session, "disconnected") // first, as the SDK would wait for its calls
 		}
+		defer d.watch(session, r)()
 		d.stateful.ServeHTTP(w, r)
 	}
+}
+
+// takeBody answers a request that is too large itself. The SDK would give only a status,
+// at which a client ends its session, and so its sandboxes.
+func takeBody(w http.ResponseWriter, r *http.Request) bool {
+	if 0 <= r.ContentLength && r.ContentLength <= maxMessage {
+		return true
+	}
+	start, _ := io.ReadAll(io.LimitReader(r.Body, maxMessage+1)) // the next read fails too
+	whole := io.MultiReader(bytes.NewReader(start), r.Body)
+	if len(start) <= maxMessage {
+		r.Body = io.NopCloser(whole)
+		return true
+	}
+	var o outline
+	_, _ = io.Copy(&o, whole) // what is cut short has no id
+	if long := (tooLongError{o.head()}); long.hasMethod && long.id != nil {
+		w.Header().Set("Content-Type", "application/json")
+		_, _ = w.Write(long.refusal(long))
+	} else {
+		http.Error(w, long.Error(), http.StatusRequestEntityTooLarge)
+	}
+	return false
 }

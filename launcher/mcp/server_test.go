@@ -278,8 +278,8 @@ func TestWhoIsAdmittedOverHTTP(t *testing.T) {
 	if said, err := io.ReadAll(slow); err != nil || !bytes.Contains(said, []byte("401")) {
 		t.Errorf("a stranger who sends no body gets %q, %v", said, err)
 	}
-	if got := status(strings.Repeat(" ", maxMessage)+list, sessionHeader, session); got != http.StatusRequestEntityTooLarge {
-		t.Errorf("a large request has the status %d", got)
+	if got := status(strings.Repeat(" ", maxMessage+1), sessionHeader, session); got != http.StatusRequestEntityTooLarge {
+		t.Errorf("a large body that is no request has the status %d", got)
 	}
 	for range maxSessions - 1 {
 		status(hello)

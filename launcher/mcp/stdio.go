@@ -6,7 +6,6 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io"
 	"sync"
 	"sync/atomic"
@@ -19,27 +18,27 @@ import (
 // maxMessage bounds what a client or a wrapped server sends at once.
 const maxMessage = 8 << 20
 
-var errTooLong = fmt.Errorf("a message is larger than %dM", maxMessage>>20)
+func trimMark(line []byte) []byte { return bytes.TrimPrefix(line, []byte("\ufeff")) }
 
-// readLine skips blank lines. After errTooLong, r is at the start of the next line.
+// readLine skips blank lines. After a tooLongError, r is at the start of the next line.
 func readLine(r *bufio.Reader) ([]byte, error) {
 	var line []byte
-	for size := 0; ; {
+	for {
 		part, err := r.ReadSlice('\n')
-		if size += len(part); size <= maxMessage {
-			line = append(line, part...)
-		}
-		if errors.Is(err, bufio.ErrBufferFull) {
+		if line = append(line, part...); len(line) > maxMessage {
+			var o outline
+			for _, _ = o.Write(line); errors.Is(err, bufio.ErrBufferFull); _, _ = o.Write(part) {
+				part, err = r.ReadSlice('\n')
+			}
+			return nil, tooLongError{o.head()}
+		} else if errors.Is(err, bufio.ErrBufferFull) {
 			continue
-		} else if size > maxMessage {
-			return nil, errTooLong
 		}
-		if line = bytes.TrimSpace(bytes.TrimPrefix(line, []byte("\ufeff"))); len(line) > 0 {
+		if line = bytes.TrimSpace(trimMark(line)); len(line) > 0 {
 			return line, nil
 		} else if err != nil {
 			return nil, err
 		}
-		size = 0
 	}
 }
 
@@ -82,15 +81,20 @@ func (c *lineConn) receive(in *bufio.Reader) {
 	defer close(c.incoming)
 	for {
 		line, err := readLine(in)
-		if err != nil && !errors.Is(err, errTooLong) {
+		if long, ok := errors.AsType[tooLongError](err); ok {
+			c.refuse(long.head, err)
+			continue
+		} else if err != nil {
 			return
 		}
 		var message jsonrpc.Message
-		if err == nil && json.Valid(line) { // which also bounds its depth
+		if json.Valid(line) { // which also bounds its depth
 			message, err = jsonrpc.DecodeMessage(line)
 		}
 		if err != nil || message == nil {
-			c.refuse(err)
+			var o outline
+			_, _ = o.Write(line)
+			c.refuse(o.head(), err)
 			continue
 		}
 		if request, ok := message.(*jsonrpc.Request); ok && request.IsCall() {
@@ -104,12 +108,10 @@ func (c *lineConn) receive(in *bufio.Reader) {
 	}
 }
 
-func (c *lineConn) refuse(err error) {
-	problem := jsonrpc.Error{Code: jsonrpc.CodeParseError, Message: "want one JSON-RPC message on each line"}
-	if errors.Is(err, errTooLong) {
-		problem = jsonrpc.Error{Code: jsonrpc.CodeInvalidRequest, Message: err.Error()}
+func (c *lineConn) refuse(h head, cause error) {
+	if answer := h.refusal(cause); answer != nil {
+		_ = c.writeLine(answer)
 	}
-	_ = c.writeLine(fmt.Appendf(nil, `{"jsonrpc":"2.0","id":null,"error":%s}`, encode(problem)))
 }
 
 func (c *lineConn) writeLine(line []byte) error {

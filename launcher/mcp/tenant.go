@@ -23,6 +23,8 @@ type tenant struct {
 	end    context.CancelCauseFunc
 	// working counts the sweeper, and owners and sandboxes that are not yet cleared away.
 	working sync.WaitGroup
+	// requests has the context of each HTTP request in progress, by its requestHeader.
+	requests sync.Map
 
 	mu sync.Mutex // guards what follows, and the maps and counts of each owner and box
 	// owners are found by their session. Clients that have none share the entry for "".
@@ -39,7 +41,9 @@ type owner struct {
 	cleared chan struct{}
 	calls   sync.WaitGroup
 	use
-	boxes map[string]*box
+	// absent says that the client has hung up its session's stream, and asked nothing since.
+	absent bool
+	boxes  map[string]*box
 	// saved has the grant of each checkpoint's sandbox.
 	saved map[string]grant
 }

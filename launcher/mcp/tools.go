@@ -87,6 +87,8 @@ func addTool[In, Out any, P stamped[Out]](t *tenant, name string, hints *sdk.Too
 		defer leave()
 		ctx, release := alsoUntil(ctx, o.life)
 		defer release()
+		ctx, hungUp := alsoUntil(ctx, t.requestContext(req))
+		defer hungUp()
 		out, err := do(c, ctx, in)
 		if err != nil {
 			return failure(err), nil

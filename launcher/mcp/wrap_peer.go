@@ -99,9 +99,14 @@ func (p *peer) receive(from *bufio.Reader, stray func([]byte)) {
 	for {
 		line, err := readLine(from)
 		var m message
-		switch {
-		case errors.Is(err, errTooLong):
+		switch long, tooLong := errors.AsType[tooLongError](err); {
+		case tooLong && !long.hasMethod && long.id != nil:
+			offer(p.waiter(long.id).answer, message{Error: &jsonrpc.Error{Message: err.Error()}})
+		case tooLong && !long.hasMethod:
 			p.failAll(err) // there is no telling whose answer it was
+		case tooLong && long.id != nil:
+			offer(p.outgoing, long.refusal(err))
+		case tooLong:
 		case err != nil:
 			return
 		case json.Unmarshal(line, &m) != nil || m.Version != "2.0":

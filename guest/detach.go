@@ -3,10 +3,12 @@
 package guest
 
 import (
+	"cmp"
 	"context"
-	"io"
+	"errors"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/cloister/cloister/guest/internal/confine"
 	"github.com/cloister/cloister/guest/wire"
@@ -21,7 +23,7 @@ type detached struct {
 	err   error
 
 	mu      sync.Mutex // guards latest
-	latest  io.Closer
+	latest  context.CancelCauseFunc
 	waiting atomic.Int32
 	serving sync.Mutex // guards first's conn and job
 }
@@ -31,7 +33,7 @@ func (s *session) detach(spec confine.Spec, closeNetwork func()) (resumer, error
 	if s.manifest.Interactive {
 		return nil, refuse("a detached run cannot be interactive")
 	}
-	p, err := s.start(spec, confine.Start)
+	p, err := s.start(spec, s.orFail(confine.Start))
 	if err != nil {
 		return nil, err
 	}
@@ -40,6 +42,7 @@ func (s *session) detach(spec confine.Spec, closeNetwork func()) (resumer, error
 		exit, err := s.drain(p, nil)
 		d.exit, d.err = s.conclude(exit, err, closeNetwork)
 		close(d.done)
+		s.tellFinished(d.exit)
 	}()
 	var expiry wire.Expiry
 	if err := s.conn.Receive(&expiry); err != nil {
@@ -58,11 +61,18 @@ func (s *session) detach(spec confine.Spec, closeNetwork func()) (resumer, error
 func (d *detached) resume(next *session) error {
 	d.waiting.Add(1)
 	defer d.waiting.Add(-1)
+	ctx, stop := context.WithCancelCause(context.Background())
+	defer stop(nil)
+	// A client that still reads has a moment to hear why.
+	defer context.AfterFunc(ctx, func() {
+		time.Sleep(time.Second)
+		_ = hangUp{next.secure.NetConn()}.Close()
+	})()
 	d.mu.Lock()
 	if d.latest != nil {
-		_ = d.latest.Close()
+		d.latest(errors.New("a later wait for this run has taken over"))
 	}
-	d.latest = next.secure.NetConn()
+	d.latest = stop
 	d.mu.Unlock()
 
 	d.serving.Lock()
@@ -73,22 +83,20 @@ func (d *detached) resume(next *session) error {
 		return err
 	}
 	s.conn.Pulse()
-	ctx, hungUp := context.WithCancel(context.Background())
-	defer hungUp()
 	go func() {
 		// The streams are kept, so the run goes on whether or not the owner reads them.
 		for next.conn.Receive(new(wire.CloseStream)) == nil {
 		}
-		hungUp()
+		stop(nil)
 	}()
 	if !s.sealed() && !s.approved() {
 		if err := s.sendStreams(ctx); err != nil {
-			return err
+			return cmp.Or(context.Cause(ctx), err)
 		}
 	}
 	select {
 	case <-ctx.Done():
-		return ctx.Err()
+		return context.Cause(ctx)
 	case <-d.done:
 	}
 	if d.err != nil {

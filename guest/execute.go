@@ -17,6 +17,22 @@ import (
 // A starter starts a confined process. A timeout of zero means none.
 type starter func(confine.Spec, time.Duration) (*confine.Process, error)
 
+// orFail is for a command that nobody waits for: if its program cannot be executed, the
+// start itself fails. A sealed outcome is left for the account to tell.
+func (s *session) orFail(launch starter) starter {
+	return func(spec confine.Spec, timeout time.Duration) (*confine.Process, error) {
+		p, err := launch(spec, timeout)
+		if err != nil || s.sealed() || p.Began() {
+			return p, err
+		}
+		exit, err := p.Wait()
+		if err != nil {
+			return nil, s.discreet(err)
+		}
+		return nil, &wire.Failure{Message: cmp.Or(exit.Detail, "the command did not start: "+string(exit.Outcome)), Outcome: exit.Outcome}
+	}
+}
+
 // execute runs the workload until it and all its output have ended.
 func (s *session) execute(spec confine.Spec, launch starter) (wire.Exit, error) {
 	s.stdin, _ = newStream(wire.Stdin, false) // which only hashes, and cannot fail

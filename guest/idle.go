@@ -46,5 +46,20 @@ func (b *sandbox) tellIdleness() {
 func (b *sandbox) serving() bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return len(b.requests) > 0 || b.finished || b.first.greeting.Load() > 0
+	return len(b.requests) > 0 || b.finished.Load() || b.first.greeting.Load() > 0
+}
+
+// tell gives the host a service's name and no more.
+func (a *agent) tell(service byte) {
+	if host, err := a.dialHost(); err == nil {
+		_, _ = host.Write([]byte{service})
+		_ = host.Close()
+	}
+}
+
+// tellFinished leaves out an expiry, which the owner knows of by its clock.
+func (s *session) tellFinished(exit wire.Exit) {
+	if exit.Outcome != wire.Expired {
+		go s.tell(wire.ServiceFinished)
+	}
 }

@@ -81,7 +81,7 @@ func playBothParts() error {
 
 	near, far := net.Pipe()
 	go func() {
-		if s := a.greet(far); s != nil {
+		if s := a.greet(far, nil); s != nil {
 			if _, err := s.run(); err != nil {
 				os.Exit(1)
 			}

@@ -3,19 +3,17 @@
 package guest
 
 import (
+	"bytes"
 	"cmp"
+	"context"
 	"errors"
-	"net"
+	"io"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/cloister/cloister/guest/internal/confine"
 	"github.com/cloister/cloister/guest/wire"
 )
-
-// maxRequests bounds those in progress, over all of the owner's connections.
-const maxRequests = 256
 
 // A sandbox is one confinement that serves its owner's requests until it is finished.
 type sandbox struct {
@@ -25,13 +23,19 @@ type sandbox struct {
 	end   func() (wire.Exit, error) // ends the box, once
 
 	mu       sync.Mutex // guards the fields below, and first's books and streams
-	requests map[net.Conn]bool
-	finished bool
-	ports    map[uint16]bool
+	requests map[*request]bool
+	// collector is the Finish that has settling.
+	collector *request
+	finished  atomic.Bool // may be read without mu
+	ports     map[uint16]bool
 
 	// still is held to take a checkpoint, and shared to start a command or copy in.
 	still       sync.RWMutex
 	checkpoints uint64
+
+	// These are of the manifest's command. mainYoung is nil if there is none.
+	mainFailed atomic.Pointer[wire.Exit]
+	mainYoung  <-chan struct{}
 
 	ran      atomic.Pointer[wire.Exit] // of a pooled run's command
 	expired  atomic.Bool
@@ -40,7 +44,7 @@ type sandbox struct {
 }
 
 func (s *session) openSandbox(spec confine.Spec, closeNetwork func()) (resumer, error) {
-	b := &sandbox{first: s, spec: spec, requests: make(map[net.Conn]bool), ports: make(map[uint16]bool)}
+	b := &sandbox{first: s, spec: spec, requests: make(map[*request]bool), ports: make(map[uint16]bool)}
 	err := s.openStreams()
 	if err == nil {
 		b.box, err = confine.Open(spec)
@@ -65,6 +69,7 @@ func (s *session) openSandbox(spec confine.Spec, closeNetwork func()) (resumer, 
 			exit.Outcome = wire.Expired
 		}
 		exit.ChangedInputs = changedInputs()
+		defer s.tellFinished(exit)
 		return s.conclude(exit, err, closeNetwork)
 	})
 	if s.manifest.HasCommand() {
@@ -80,48 +85,73 @@ func (s *session) openSandbox(spec confine.Spec, closeNetwork func()) (resumer, 
 
 // resume serves one connection until it ends.
 func (b *sandbox) resume(s *session) error {
-	if err := s.conn.Send(&wire.Started{}); err != nil {
+	if err := s.conn.Send(b.started()); err != nil {
 		return err
 	}
-	mux, err := wire.Multiplex(s.secure, false)
+	// TLS would wait to say goodbye to a client that is gone.
+	mux, err := wire.Multiplex(struct {
+		io.ReadWriter
+		io.Closer
+	}{s.secure, hangUp{s.secure.NetConn()}}, false)
 	if err != nil {
 		return err
 	}
+	ctx, gone := context.WithCancel(context.Background())
+	defer gone()
+	var open sync.Map // of each stream's id to its *request
 	for {
-		stream, err := mux.Accept()
+		stream, err := mux.AcceptStream()
 		if err != nil {
 			return mux.Close()
 		}
+		req := newRequest(ctx, stream)
+		open.Store(stream.StreamID(), req)
 		go func() {
-			defer func() { _ = stream.Close() }()
-			conn := wire.NewConn(stream)
-			if err := b.serve(stream, conn); err != nil {
+			defer open.Delete(stream.StreamID())
+			defer req.cancel()
+			conn := wire.NewConn(req)
+			err := conn.Receive(&req.asked)
+			if other, ok := open.Load(req.asked.Cancel); ok {
+				other.(*request).cancel()
+			}
+			if err == nil {
+				err = b.serve(req, conn)
+			}
+			if err != nil {
 				_ = conn.Send(failure(err))
 			}
 		}()
 	}
 }
 
-func (b *sandbox) serve(stream net.Conn, conn *wire.Conn) error {
-	var r wire.Request
-	if err := conn.Receive(&r); err != nil {
-		return err
-	}
+func (b *sandbox) started() *wire.Started { return &wire.Started{Main: b.mainFailed.Load()} }
+
+func (b *sandbox) serve(req *request, conn *wire.Conn) error {
+	r := req.asked
 	b.first.clock.raise(r.Time)
-	if r.Finish {
-		return b.finish(conn, r)
-	} else if r.Expiry != nil {
+	switch {
+	case r.Finish:
+		return b.finish(req, conn)
+	case r.Cancel != 0:
+		if err := b.whyEnded(); err != nil {
+			return err
+		}
+		return conn.Send(&wire.Started{})
+	case r.Expiry != nil:
 		b.first.expire(*r.Expiry, func() (wanted bool) {
 			b.expired.Store(true)
 			_, _ = b.end() // finish tells of an error
 			return false
 		})
-		return conn.Send(&wire.Started{})
+		if b.mainYoung != nil {
+			<-b.mainYoung
+		}
+		return conn.Send(b.started())
 	}
 	if len(b.first.manifest.Recipients) > 0 && (r.Get != nil || r.Forward != 0 || r.Exec != nil && r.Exec.Terminal) {
 		return refuse("this sandbox's output is sealed, so it has no terminal, no copying out and no forwarded port")
 	}
-	leave, err := b.enter(stream)
+	leave, err := b.enter(req)
 	if err != nil {
 		return err
 	}
@@ -132,53 +162,37 @@ func (b *sandbox) serve(stream net.Conn, conn *wire.Conn) error {
 	case r.Exec != nil:
 		err = b.exec(conn, *r.Exec)
 	case r.Put != nil:
+		// An earlier try may hold room on the disk.
+		b.displace(retryPatience, func(other *request) bool {
+			return other != req && bytes.Equal(other.asked.Put, r.Put) && bytes.Equal(other.asked.Name, r.Name)
+		})
 		err = b.put(conn, string(r.Put), string(r.Name))
 	case r.Get != nil:
 		err = b.get(conn, string(r.Get))
 	case r.Forward != 0:
-		err = b.forward(stream, conn, r.Forward)
+		err = b.forward(req, conn, r.Forward)
 	default:
 		return errors.New("this agent does not know that request")
 	}
-	return b.first.discreet(err)
+	if err != nil {
+		err = cmp.Or(b.whyEnded(), b.first.discreet(err))
+	}
+	return err
 }
 
-// enter admits a request that the account will have to wait for.
-func (b *sandbox) enter(stream net.Conn) (leave func(), err error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.expired.Load() {
-		return nil, errors.New("the sandbox has expired: only its results can still be fetched")
-	} else if b.finished {
-		return nil, errors.New("the sandbox is finished: only its results can still be fetched")
+// whyEnded is nil while the sandbox takes requests.
+func (b *sandbox) whyEnded() error {
+	switch {
+	case b.expired.Load():
+		return &wire.Failure{Message: "the sandbox's --ttl has expired: only its results can still be fetched", Outcome: wire.Expired}
+	case b.finished.Load():
+		return &wire.Failure{Message: "the sandbox is finished: only its results can still be fetched", Outcome: wire.Finished}
 	}
-	if len(b.requests) >= maxRequests {
-		return nil, errors.New("the sandbox has 256 commands, copies and connections in progress, which is its limit")
-	}
-	b.requests[stream] = true
-	b.running.Add(1)
-	return func() {
-		b.mu.Lock()
-		defer b.mu.Unlock()
-		delete(b.requests, stream)
-		b.running.Done()
-	}, nil
+	return nil
 }
 
-// interrupt leaves requests a moment to tell their callers that they were ended.
-func (b *sandbox) interrupt() {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.finished = true
-	for stream := range b.requests {
-		_ = stream.SetDeadline(time.Now().Add(2 * time.Second))
-	}
-}
-
-func (b *sandbox) finish(conn *wire.Conn, r wire.Request) error {
-	b.mu.Lock()
-	usable := !b.finished
-	b.mu.Unlock()
+func (b *sandbox) finish(req *request, conn *wire.Conn) error {
+	r, usable := req.asked, !b.finished.Load()
 	// Files may change under this check. What then does not fit is left out, as with Force.
 	if usable && r.WantOutput && !r.Force && !b.first.hidesOutcome() {
 		if over, _, _ := b.first.measureOut(); over {
@@ -189,10 +203,12 @@ func (b *sandbox) finish(conn *wire.Conn, r wire.Request) error {
 	if err != nil {
 		return err
 	}
-	b.settling.Lock()
-	defer b.settling.Unlock()
+	defer b.take(&b.settling, retryPatience, func(other *request) bool { return other != req && other.asked.Finish })()
+	b.mu.Lock()
+	b.collector = req
+	b.mu.Unlock()
 	b.first.conn, b.first.job.WantOutput = conn, r.WantOutput
-	if err := conn.Send(&wire.Started{}); err != nil {
+	if err := conn.Send(b.started()); err != nil {
 		return err
 	}
 	return b.first.account(exit)

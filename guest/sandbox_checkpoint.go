@@ -91,8 +91,7 @@ func (b *sandbox) checkpoint(conn *wire.Conn, ownerShare manifest.Bytes32) error
 	}
 	maps.Copy(readOnly, h.readOnly)
 	conn.Pulse() // a copy may have to end first, and files are compared with the image
-	b.still.Lock()
-	defer b.still.Unlock()
+	defer b.takeStill(true)()
 	b.checkpoints++
 	c := manifest.Checkpoint{Sandbox: s.public.Signing, Manifest: s.digest, Version: b.checkpoints, Lineage: h.lineage, Recipients: s.manifest.Recipients}
 	key, err := wire.NewCheckpointKey(c, ownerShare, h.own)

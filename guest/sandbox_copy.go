@@ -4,11 +4,12 @@ package guest
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"io"
-	"net"
 	"os"
 	"path"
+	"time"
 
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/guest/wire"
@@ -22,8 +23,7 @@ func (b *sandbox) put(conn *wire.Conn, to, name string) error {
 	if to = b.absolute(to); name != "" && !wire.IsLocal(name) {
 		return errors.New("the name is not a plain relative path")
 	}
-	b.still.RLock()
-	defer b.still.RUnlock()
+	defer b.takeStill(false)()
 	return b.box.As(func() error {
 		if info, err := os.Stat(to); err == nil && info.IsDir() {
 			to = path.Join(to, name)
@@ -108,7 +108,7 @@ func (b *sandbox) absolute(name string) string {
 }
 
 // forward joins a stream to a port of the workload. Each port is one step.
-func (b *sandbox) forward(stream net.Conn, conn *wire.Conn, port uint16) error {
+func (b *sandbox) forward(stream *request, conn *wire.Conn, port uint16) error {
 	b.mu.Lock()
 	known := b.ports[port]
 	b.mu.Unlock()
@@ -132,6 +132,7 @@ func (b *sandbox) forward(stream net.Conn, conn *wire.Conn, port uint16) error {
 	go func() {
 		defer close(sent)
 		_, err := io.Copy(server, conn.Rest())
+		stream.closed.Store(true)
 		if tcp, ok := server.(interface{ CloseWrite() error }); ok && err == nil {
 			_ = tcp.CloseWrite()
 		} else {
@@ -139,7 +140,13 @@ func (b *sandbox) forward(stream net.Conn, conn *wire.Conn, port uint16) error {
 			_, _ = io.Copy(io.Discard, conn.Rest()) // or the owner's writes would block
 		}
 	}()
-	if _, err := io.Copy(stream, server); err != nil {
+	// What a client sent before it went is still delivered, if the workload takes it.
+	defer context.AfterFunc(stream.ctx, func() {
+		_ = server.SetWriteDeadline(time.Now().Add(stillPatience))
+		<-sent
+		_ = server.Close()
+	})()
+	if _, err := io.Copy(stream, server); err != nil && stream.ctx.Err() == nil {
 		_ = server.Close()
 	}
 	_ = stream.Close() // which ends only this direction

@@ -5,6 +5,7 @@ package guest
 import (
 	"bytes"
 	"cmp"
+	"context"
 	"errors"
 	"io"
 	"path"
@@ -57,17 +58,14 @@ func (b *sandbox) exec(conn *wire.Conn, e wire.Exec) error {
 	s, spec := b.command(conn, e)
 	s.alone = e.Entrypoint
 	exit, err := s.execute(spec, func(spec confine.Spec, timeout time.Duration) (*confine.Process, error) {
-		lock := b.still.RLocker()
-		if e.Entrypoint {
-			lock = &b.still // so that a copy which the receipt lists before it is whole
-		}
-		lock.Lock()
-		defer lock.Unlock()
+		defer b.takeStill(e.Entrypoint)() // so that a copy which the receipt lists before it is whole
 		return b.box.Start(spec, timeout)
 	})
 	b.first.books.signals.Add(s.books.signals.Load())
 	if b.expired.Load() && exit.Outcome == wire.Signaled {
 		exit.Outcome, exit.Code = wire.Expired, 0
+	} else if exit.Outcome == wire.Signaled && b.finished.Load() {
+		exit.Detail = "its sandbox was ended, to collect the results"
 	}
 	if s.manifest.Interactive {
 		done.Stdin = s.stdin.digest()
@@ -85,7 +83,7 @@ func (b *sandbox) exec(conn *wire.Conn, e wire.Exec) error {
 	return conn.Send(&exit)
 }
 
-// startMain starts the manifest's own command, for which nobody waits.
+// startMain starts the manifest's own command, for whose end nobody waits.
 func (b *sandbox) startMain() error {
 	done := commandStep(wire.Exec{Args: b.spec.Args})
 	amend, err := b.record("main", done)
@@ -96,16 +94,43 @@ func (b *sandbox) startMain() error {
 		io.Reader
 		io.Writer
 	}{strings.NewReader(""), io.Discard}), wire.Exec{Args: b.spec.Args})
-	p, err := s.start(spec, b.box.Start)
+	launch := b.first.orFail(b.box.Start)
+	if s.manifest.Restores() {
+		launch = b.box.Start // its files must stay within reach
+	}
+	p, err := s.start(spec, launch)
 	if err != nil {
 		return err
 	}
+	var stderr lastBytes
+	p.Stderr = io.TeeReader(p.Stderr, &stderr)
+	young, grown := context.WithTimeout(context.Background(), firstMoment)
+	b.mainYoung = young.Done()
 	b.running.Go(func() {
-		exit, _ := s.drain(p, s.conn) // the step then has no outcome
+		defer grown()
+		exit, err := s.drain(p, s.conn)
+		if err == nil && (exit.Outcome != wire.Exited || exit.Code != 0) && !b.finished.Load() && !b.first.hidesOutcome() {
+			failed := wire.Exit{Outcome: exit.Outcome, Code: exit.Code, Detail: cmp.Or(exit.Detail, string(stderr))}
+			b.mainFailed.Store(new(b.first.told(failed)))
+		}
 		_ = b.gather(s, exit, done)
 		amend()
 	})
 	return nil
+}
+
+// firstMoment is how long a sandbox's command is watched before the sandbox is kept, so
+// that whoever started it hears of one that fails at once.
+const firstMoment = 250 * time.Millisecond
+
+// lastBytes keeps the end of what is written to it.
+type lastBytes []byte
+
+func (l *lastBytes) Write(p []byte) (int, error) {
+	const most = 500
+	*l = append(*l, p[max(0, len(p)-most):]...)
+	*l = (*l)[max(0, len(*l)-most):]
+	return len(p), nil
 }
 
 // gather notes how a command ended, and adds its output to what will be sealed.

@@ -4,6 +4,7 @@ package guest
 
 import (
 	"crypto/tls"
+	"io"
 	"net"
 	"time"
 
@@ -11,9 +12,10 @@ import (
 )
 
 // While a workload runs, strangers may hold only so much of its guest's memory,
-// and each only so long.
+// and each only so long. A handshake takes little, and a Job can be large.
 const (
-	maxStrangers  = 2
+	maxStrangers  = 16
+	maxJobs       = 2
 	strangerLimit = time.Minute
 )
 
@@ -26,7 +28,7 @@ func (a *agent) serve(connections net.Listener) error {
 		if err != nil {
 			return err
 		}
-		s = a.greet(raw)
+		s = a.greet(raw, nil)
 	}
 	run, err := s.run()
 	if err != nil {
@@ -44,7 +46,7 @@ func (a *agent) serve(connections net.Listener) error {
 // serveAgain lets the owner return to run until the host ends the VM. Each
 // connection is attested, and must prove itself, as the first did.
 func (a *agent) serveAgain(connections net.Listener, run resumer) error {
-	strangers := make(chan struct{}, maxStrangers)
+	strangers, jobs := make(chan struct{}, maxStrangers), make(chan struct{}, maxJobs)
 	for {
 		raw, err := connections.Accept()
 		if err != nil {
@@ -53,8 +55,11 @@ func (a *agent) serveAgain(connections net.Listener, run resumer) error {
 		strangers <- struct{}{}
 		go func() {
 			limit := time.AfterFunc(strangerLimit, func() { _ = raw.SetDeadline(time.Now()) })
-			s := a.greet(raw)
-			limit.Stop()
+			sent := false
+			s := a.greet(raw, func() { jobs <- struct{}{}; sent = true })
+			if limit.Stop(); sent {
+				<-jobs
+			}
 			if <-strangers; s == nil {
 				return
 			}
@@ -70,12 +75,13 @@ func (a *agent) serveAgain(connections net.Listener, run resumer) error {
 	}
 }
 
-// greet returns nil for anyone but the owner, who has then been told why.
-func (a *agent) greet(raw net.Conn) *session {
+// greet returns nil for anyone but the owner, who has then been told why. It calls
+// beforeJob, if that is set, when the Job begins to arrive.
+func (a *agent) greet(raw net.Conn, beforeJob func()) *session {
 	a.greeting.Add(1)
 	defer a.greeting.Add(-1)
 	secure := tls.Server(raw, a.tls)
-	conn := wire.NewConn(secure)
+	conn := wire.NewConn(&announced{secure, beforeJob})
 	s, err := a.admit(secure, conn)
 	if err != nil {
 		_ = conn.Send(failure(err))
@@ -83,4 +89,27 @@ func (a *agent) greet(raw net.Conn) *session {
 		return nil
 	}
 	return s
+}
+
+// announced calls first before it passes on its first bytes.
+type announced struct {
+	io.ReadWriter
+	first func()
+}
+
+func (a *announced) Read(p []byte) (int, error) {
+	n, err := a.ReadWriter.Read(p)
+	if n > 0 && a.first != nil {
+		a.first()
+		a.first = nil
+	}
+	return n, err
+}
+
+// hangUp also releases a Read, which closing a yamux stream leaves waiting.
+type hangUp struct{ stream net.Conn }
+
+func (h hangUp) Close() error {
+	_ = h.stream.SetDeadline(time.Now())
+	return h.stream.Close()
 }

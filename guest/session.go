@@ -169,6 +169,9 @@ func (s *session) open(c manifest.Commitment, what string) (string, error) {
 func refuse(reason string) error { return &wire.Failure{Message: reason, Refused: true} }
 
 func failure(err error) *wire.Failure {
-	cause, ok := errors.AsType[*wire.Failure](err)
-	return &wire.Failure{Message: err.Error(), Refused: ok && cause.Refused}
+	told := &wire.Failure{Message: err.Error()}
+	if cause, ok := errors.AsType[*wire.Failure](err); ok {
+		told.Refused, told.Outcome = cause.Refused, cause.Outcome
+	}
+	return told
 }

@@ -40,6 +40,8 @@ type verifiedGuest struct {
 	simRoots []*x509.Certificate
 	// stdout and stderr hash what has been received of the two streams.
 	stdout, stderr hash.Hash
+	// started is the first answer of a guest that was returned to.
+	started wire.Started
 	// undelivered is why one of the two streams could not be written.
 	undelivered error
 	// overdue says that the guest did not keep the timeout itself, and is waited for no longer.
@@ -59,12 +61,15 @@ func (h heldVM) attest(ctx context.Context, r *Result) (_ *peer, err error) {
 		return nil, err
 	}
 	raw, err := h.vm.Dial()
-	if errors.Is(err, host.ErrRunnerGone) {
+	if errors.Is(err, host.ErrRunnerGone) || errors.Is(err, host.ErrCrowded) {
 		return nil, err
 	} else if err != nil {
 		return nil, fmt.Errorf("%w: %w", errGuestGone, err)
 	}
 	peer := &peer{heldVM: h, link: &patientConn{Conn: raw}}
+	if h.mode == wire.Resume {
+		peer.link.shared = h.vm
+	}
 	peer.secure = tls.Client(peer.link, config)
 	peer.conn = wire.NewConn(peer.secure)
 	return peer, peer.conn.Receive(&peer.hello)

@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 	"unicode/utf8"
 
 	"github.com/cloister/cloister/attest"
@@ -29,6 +30,7 @@ type plan struct {
 	mode    wire.Mode
 	choices choices
 	pinned  *wire.Keys // those of a guest that was verified before
+	expires time.Time  // of that guest's TTL
 	bundle  *bundle.Bundle
 	disk    *image.Disk
 	policy  *policies.Policy

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"time"
 
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/launcher/host"
@@ -134,15 +133,13 @@ func (c *Client) reopen(ctx context.Context, id string, asSandbox bool, job Job,
 	}
 	// The ticket stays whatever the answer: a runner has no such VM for a wrong token either.
 	vm, err := keeper.Find(ctx, t.VM)
-	if errors.Is(err, host.ErrNotFound) && t.HasExpired() {
-		return nil, fmt.Errorf("%s: its --ttl expired at %s, and %w", id, t.Expires.Local().Format(time.DateTime), err)
-	} else if err != nil {
-		return nil, fmt.Errorf("%s: %w", id, err)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", id, blameTTL(t.Expires, err))
 	}
 	held := p.hold(ctx, vm)
 	vg, err := held.enter(ctx, r)
 	if err != nil {
-		return nil, held.close(ctx, err)
+		return nil, blameTTL(t.Expires, held.close(ctx, err))
 	}
 	return vg, nil
 }

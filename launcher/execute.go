@@ -55,7 +55,7 @@ func (vg *verifiedGuest) attend(ctx context.Context, r *Result) (wire.Exit, erro
 
 func (vg *verifiedGuest) start(ctx context.Context) error {
 	if vg.mode == wire.Resume {
-		return vg.conn.Receive(new(wire.Started))
+		return vg.conn.Receive(&vg.started)
 	}
 	return vg.deliver(func() error {
 		if err := vg.sendInputs(ctx); err != nil {

@@ -7,6 +7,7 @@ import (
 	"crypto/rand"
 	"encoding/hex"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -58,6 +59,19 @@ type Kept struct {
 
 // HasExpired reports whether, by this machine's clock, k's workload has been ended.
 func (k Kept) HasExpired() bool { return !k.Expires.IsZero() && time.Until(k.Expires) <= 0 }
+
+// blameTTL adds to the loss of a VM that its TTL has passed, if it has.
+func blameTTL(expires time.Time, err error) error {
+	switch {
+	case !(Kept{Expires: expires}).HasExpired():
+		return err
+	case errors.Is(err, errGuestGone):
+		err = errors.New("its VM has ended") // as one does that has no output
+	case !errors.Is(err, host.ErrNotFound) && !errors.Is(err, host.ErrRunnerGone):
+		return err
+	}
+	return fmt.Errorf("its --ttl expired at %s, and %w", expires.Local().Format(time.DateTime), err)
+}
 
 func (k Kept) isOver() bool { return k.HasExpired() && time.Until(k.KeptUntil) <= 0 }
 
@@ -254,7 +268,7 @@ func (t *ticket) plan(c *Client, job Job) (*plan, error) {
 	c = new(*c)
 	c.SecretFiles = slices.Concat(c.SecretFiles, t.SecretFiles)
 	p := &plan{
-		Client: c, job: job, mode: wire.Resume, policy: t.Policy, pinned: &t.Guest, choices: t.Choices,
+		Client: c, job: job, mode: wire.Resume, policy: t.Policy, pinned: &t.Guest, choices: t.Choices, expires: t.Expires,
 		manifest: m, encoded: t.Manifest, digest: manifest.Digest(t.Manifest), disclosure: t.Disclosure,
 		owner: ed25519.NewKeyFromSeed(t.OwnerSeed[:]),
 	}

@@ -14,6 +14,9 @@ import (
 // patience is how long a guest may be silent while it owes an answer.
 const patience = time.Minute
 
+// maxTurns is how many times a request waits so long while its guest answers others.
+const maxTurns = 10
+
 var (
 	errGuestGone   = errors.New("the guest stopped unexpectedly")
 	errGuestSilent = errors.New("the guest stopped answering")
@@ -29,14 +32,41 @@ type patientConn struct {
 	plain atomic.Bool
 	// reads counts the starts and the ends of Read, and so is odd during one.
 	reads atomic.Uint64
+	// failure is the first error of a Read or a Write, other than silence.
+	failure atomic.Pointer[error]
+	// explain, if set, is asked why the other end has gone.
+	explain func() error
+	// shared, if set, is a VM that may have many others to answer first.
+	shared host.VM
 }
 
 func (c *patientConn) Read(p []byte) (int, error) {
-	c.extend()
-	c.reads.Add(1)
-	n, err := c.Conn.Read(p)
-	c.reads.Add(1)
-	return n, c.classify(err)
+	for turn := 1; ; turn++ {
+		c.extend()
+		began := time.Now()
+		c.reads.Add(1)
+		n, err := c.Conn.Read(p)
+		c.reads.Add(1)
+		err = c.classify(err)
+		if n > 0 || !errors.Is(err, errGuestSilent) || c.paused.Load() || time.Since(began) < patience/2 || turn == maxTurns || !isSpeaking(c.shared) {
+			return n, err
+		}
+	}
+}
+
+// isSpeaking reports whether, by its host's word, vm sends anything in the next few seconds.
+func isSpeaking(vm host.VM) bool {
+	meter, ok := vm.(host.Meter)
+	if !ok {
+		return false
+	}
+	const glance = 5 * time.Second
+	ctx, cancel := context.WithTimeout(context.Background(), 4*glance)
+	defer cancel()
+	before, err := meter.Usage(ctx)
+	time.Sleep(glance)
+	after, later := meter.Usage(ctx)
+	return err == nil && later == nil && after.BytesOut > before.BytesOut
 }
 
 func (c *patientConn) Write(p []byte) (int, error) {
@@ -101,11 +131,18 @@ func (c *patientConn) outage() time.Duration {
 
 // classify also hides io.EOF: the agent never ends the connection first.
 func (c *patientConn) classify(err error) error {
-	if err == nil || c.plain.Load() || errors.Is(err, host.ErrRunnerGone) {
+	if err == nil || c.plain.Load() {
 		return err
 	}
-	if cause, ok := errors.AsType[net.Error](err); ok && cause.Timeout() {
+	switch cause, ok := errors.AsType[net.Error](err); {
+	case errors.Is(err, host.ErrRunnerGone):
+	case ok && cause.Timeout():
 		return errGuestSilent
+	case c.explain != nil:
+		err = c.explain()
+	default:
+		err = fmt.Errorf("%w (%s)", errGuestGone, err.Error())
 	}
-	return fmt.Errorf("%w (%s)", errGuestGone, err.Error())
+	c.failure.CompareAndSwap(nil, new(err))
+	return err
 }

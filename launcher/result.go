@@ -68,6 +68,9 @@ type Result struct {
 	// Detail explains any outcome but Exited. It may quote the guest.
 	Detail string `json:"detail,omitempty"`
 
+	// StartFailure says how the command that a sandbox was started with has failed.
+	StartFailure string `json:"start_failure,omitempty"`
+
 	Platform  attest.Platform `json:"platform"`
 	Simulated bool            `json:"simulated"`
 	// Confidential says that the platform hides the guest from its host.
@@ -201,6 +204,8 @@ func (r *Result) finish(err error) {
 			r.Outcome = Refused
 		} else if errors.Is(err, context.Canceled) {
 			r.Outcome = Canceled
+		} else if f, ok := errors.AsType[*wire.Failure](err); ok && (f.Outcome == wire.NotFound || f.Outcome == wire.CannotExecute) {
+			r.Outcome = Outcome(f.Outcome)
 		}
 	}
 	if status, ok := exitStatuses[r.Outcome]; ok {
@@ -242,6 +247,9 @@ func (r *Result) recordExit(exit wire.Exit, limits manifest.Limits) error {
 	case wire.Signaled:
 		r.ExitStatus = 128 + int(exit.Code&0x7f)
 		r.Detail = fmt.Sprintf("the workload was ended by signal %d (%v)", exit.Code, syscall.Signal(exit.Code))
+		if exit.Detail != "" {
+			r.Detail += fmt.Sprintf(": %.500s", exit.Detail)
+		}
 	case wire.TimedOut:
 		r.Detail = fmt.Sprintf("the workload timed out after %v", time.Duration(limits.TimeoutMS)*time.Millisecond)
 	case wire.OutOfMemory:

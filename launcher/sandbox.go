@@ -2,11 +2,9 @@ package launcher
 
 import (
 	"context"
-	"crypto/sha256"
 	"errors"
 	"fmt"
-	"io"
-	"net"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -14,7 +12,6 @@ import (
 	"github.com/hashicorp/yamux"
 
 	"github.com/cloister/cloister/guest/wire"
-	"github.com/cloister/cloister/launcher/host"
 )
 
 // A Sandbox is a verified guest in which files and processes last from one
@@ -23,7 +20,10 @@ type Sandbox struct {
 	vg  *verifiedGuest
 	mux *yamux.Session
 	// paused says that Pause was called, and no Resume seen since.
-	paused atomic.Bool
+	paused         atomic.Bool
+	closed, warned atomic.Bool
+	// expires is zero if the sandbox has no TTL.
+	expires atomic.Pointer[time.Time]
 
 	mu     sync.Mutex // guards id
 	id     string
@@ -32,7 +32,8 @@ type Sandbox struct {
 
 // Start makes a sandbox of job. Its manifest is interactive, since it cannot name
 // what will be run. job's Command, if any, starts in the background, and its
-// Timeout bounds each command that has none of its own. Streams, /out and the
+// Timeout bounds each command that has none of its own. Start fails if that Command
+// cannot be executed, and Result.StartFailure tells of a later failure. Streams, /out and the
 // receipt belong to [Sandbox.Exec] and [Sandbox.Finish].
 //
 // ctx bounds only the start. The VM ends with [Sandbox.Close] or this process,
@@ -97,7 +98,10 @@ func (vg *verifiedGuest) multiplex(ctx context.Context, r *Result) (*Sandbox, er
 	if err != nil {
 		return nil, vg.close(ctx, err)
 	}
-	return &Sandbox{vg: vg, mux: mux}, nil
+	s := &Sandbox{vg: vg, mux: mux}
+	s.expires.Store(&vg.expires)
+	s.noteStartFailure(vg.started.Main, r)
+	return s, nil
 }
 
 // Keep lets the sandbox outlive this process, for its job's TTL, and returns the id
@@ -107,7 +111,14 @@ func (s *Sandbox) Keep(ctx context.Context) (id string, err error) {
 	defer s.mu.Unlock()
 	if s.id == "" {
 		s.id, err = s.vg.keep(ctx, &s.result, func(e *wire.Expiry) error {
-			return s.ask(ctx, Job{}, wire.Request{Expiry: e}, func(call *verifiedGuest) error { return call.conn.Receive(new(wire.Started)) })
+			if e.AfterMS > 0 {
+				s.expires.Store(new(time.Now().Add(time.Duration(e.AfterMS) * time.Millisecond)))
+			}
+			return s.ask(ctx, Job{}, wire.Request{Expiry: e}, func(call *verifiedGuest) error {
+				err := call.start(ctx)
+				s.noteStartFailure(call.started.Main, new(Result))
+				return err
+			})
 		})
 	}
 	return s.id, err
@@ -116,6 +127,7 @@ func (s *Sandbox) Keep(ctx context.Context) (id string, err error) {
 // Close destroys the VM and its files, or only lets go of one that is kept. Commands still
 // running through s are killed either way.
 func (s *Sandbox) Close() {
+	s.closed.Store(true)
 	s.vg.vm.Destroy()
 	_ = s.mux.Close()
 }
@@ -140,7 +152,9 @@ var ErrOverLimit = errors.New("/out is larger than --disk or --max-output allows
 
 func (s *Sandbox) finish(ctx context.Context, job Job, force bool, r *Result) error {
 	err := s.ask(ctx, job, wire.Request{Finish: true, WantOutput: job.wantsOutput(), Force: force}, func(call *verifiedGuest) error {
-		return call.collect(ctx, r)
+		err := call.collect(ctx, r)
+		s.noteStartFailure(call.started.Main, r)
+		return err
 	})
 	if failure, ok := errors.AsType[*wire.Failure](err); ok && failure.OverLimit {
 		return ErrOverLimit
@@ -148,87 +162,21 @@ func (s *Sandbox) finish(ctx context.Context, job Job, force bool, r *Result) er
 	return err
 }
 
-// ask makes one request, and calls exchange with a sandbox whose connection is
-// that request's stream.
-func (s *Sandbox) ask(ctx context.Context, job Job, request wire.Request, exchange func(*verifiedGuest) error) error {
-	call, err := s.call(job, request)
-	if err != nil {
-		return err
+// noteStartFailure passes on, once, that the job's Command has failed.
+func (s *Sandbox) noteStartFailure(exit *wire.Exit, r *Result) {
+	var main Result
+	if exit == nil || main.recordExit(*exit, s.vg.manifest.Limits) != nil {
+		return
 	}
-	defer call.vm.Destroy()
-	defer context.AfterFunc(ctx, call.vm.Destroy)()
-	if err = exchange(call); err != nil && ctx.Err() != nil {
-		return context.Cause(ctx)
+	how := main.Detail
+	if exit.Outcome == wire.Exited {
+		how = fmt.Sprintf("it exited with status %d", exit.Code)
 	}
-	return asRefusal(err, false)
-}
-
-func (s *Sandbox) call(job Job, request wire.Request) (*verifiedGuest, error) {
-	if err := s.checkPaused(); err != nil {
-		return nil, err
+	if said := strings.TrimSpace(exit.Detail); exit.Outcome == wire.Exited && said != "" {
+		how += fmt.Sprintf(", and the end of its stderr was %.500q", said)
 	}
-	stream, err := s.mux.Open()
-	if err != nil {
-		return nil, errSandboxGone
+	r.StartFailure = how
+	if !s.warned.Swap(true) {
+		s.vg.Warn("the command that the sandbox was started with has failed: " + how)
 	}
-	call := s.vg.on(stream, job)
-	request.Time = time.Now().UTC()
-	if err := call.conn.Send(&request); err != nil {
-		call.vm.Destroy()
-		return nil, err
-	}
-	return call, nil
 }
-
-var errSandboxGone = errors.New("the sandbox has ended, or the connection to it was closed")
-
-// on returns a copy of vg that does job over one stream.
-func (vg *verifiedGuest) on(conn net.Conn, job Job) *verifiedGuest {
-	stream := &requestStream{Conn: conn}
-	call := new(*vg)
-	job.Platform = vg.job.Platform
-	call.plan = new(*vg.plan)
-	call.job, call.mode, call.inputBytes = job, wire.Resume, 0
-	call.link = &patientConn{Conn: stream}
-	call.conn = wire.NewConn(call.link)
-	call.stdout, call.stderr = sha256.New(), sha256.New()
-	call.vm = requestVM{vg.vm, sync.OnceFunc(stream.abandon)}
-	return call
-}
-
-// A requestStream can be given up at once, which yamux does not offer.
-type requestStream struct {
-	net.Conn
-	reading   sync.Mutex
-	abandoned atomic.Bool
-}
-
-func (s *requestStream) Read(p []byte) (int, error) {
-	s.reading.Lock()
-	defer s.reading.Unlock()
-	if s.abandoned.Load() {
-		return 0, net.ErrClosed
-	}
-	return s.Conn.Read(p)
-}
-
-func (s *requestStream) abandon() {
-	s.abandoned.Store(true)
-	_ = s.SetReadDeadline(time.Now())
-	go func() {
-		_ = s.Close()
-		s.reading.Lock()
-		_ = s.SetReadDeadline(time.Time{})
-		s.reading.Unlock()
-		// The agent must be able to finish what it was writing.
-		_, _ = io.Copy(io.Discard, s.Conn)
-	}()
-}
-
-// A requestVM turns a step's giving up on its VM into giving up one request.
-type requestVM struct {
-	host.VM
-	end func()
-}
-
-func (v requestVM) Destroy() { v.end() }

@@ -105,7 +105,7 @@ func (s *Sandbox) get(ctx context.Context, from, to string, merge bool) error {
 		// The image's files can be copied too, and are not on the guest's disk.
 		most := call.manifest.Limits.Disk + int64(call.manifest.Image.Blocks)*wire.DiskBlockSize
 		err := call.conn.ReceiveTree(most, meter.visitor(out.write))
-		if errors.Is(err, errGuestGone) && ctx.Err() == nil && !s.mux.IsClosed() {
+		if errors.Is(err, errGivenUp) {
 			err = fmt.Errorf("%q changed while it was being copied", from)
 		}
 		if err = cmp.Or(err, out.finish()); err == nil && len(out.leftOut) > 0 {
@@ -120,7 +120,7 @@ func (s *Sandbox) get(ctx context.Context, from, to string, merge bool) error {
 // Dial connects to a TCP port on the sandbox's loopback, through the attested
 // channel. ctx bounds only the call. The connection has a CloseWrite method.
 func (s *Sandbox) Dial(ctx context.Context, port uint16) (net.Conn, error) {
-	call, err := s.call(Job{}, wire.Request{Forward: port})
+	call, _, err := s.call(Job{}, wire.Request{Forward: port})
 	if err != nil {
 		return nil, err
 	}
@@ -134,16 +134,24 @@ func (s *Sandbox) Dial(ctx context.Context, port uint16) (net.Conn, error) {
 	}
 	call.link.plain.Store(true)
 	_ = call.link.SetDeadline(time.Time{})
-	return &forwarded{Conn: call.link, in: call.conn.Rest(), end: call.vm.Destroy}, nil
+	return &forwarded{Conn: call.link, sandbox: s, in: call.conn.Rest(), end: call.vm.Destroy}, nil
 }
 
 type forwarded struct {
 	net.Conn
-	in  io.Reader
-	end func()
+	sandbox *Sandbox
+	in      io.Reader
+	end     func()
 }
 
-func (f *forwarded) Read(p []byte) (int, error) { return f.in.Read(p) }
+// Read does not pass the end of the sandbox off as that of the server's answer.
+func (f *forwarded) Read(p []byte) (int, error) {
+	n, err := f.in.Read(p)
+	if err != nil && f.sandbox.mux.IsClosed() {
+		err = f.sandbox.whyGone()
+	}
+	return n, err
+}
 
 func (f *forwarded) CloseWrite() error { return f.Conn.Close() }
 
@@ -160,7 +168,7 @@ func (s *Sandbox) Forward(ctx context.Context, listener net.Listener, port uint1
 	go func() {
 		select {
 		case <-s.mux.CloseChan():
-			stop(errSandboxGone)
+			stop(s.whyGone())
 		case <-ctx.Done():
 		}
 		_ = listener.Close()
@@ -174,7 +182,7 @@ func (s *Sandbox) Forward(ctx context.Context, listener net.Listener, port uint1
 		go func() {
 			defer func() { _ = client.Close() }()
 			server, err := s.Dial(ctx, port)
-			if _, refused := errors.AsType[*RefusedError](err); refused {
+			if _, refused := errors.AsType[*RefusedError](err); refused || hasEnded(err) {
 				stop(err)
 			} else if err != nil {
 				s.vg.Warn(fmt.Sprintf("port %d: %v", port, err))

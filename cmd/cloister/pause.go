@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -37,8 +36,8 @@ func switchCommand(name, short string, change func(*launcher.Client, context.Con
 // askLimit is how long a list waits for runners.
 const askLimit = 5 * time.Second
 
-// listKept leaves out what its runner no longer has. The state of one whose runner
-// cannot be asked is unknown.
+// listKept leaves out what has ended with its ttl. It forgets nothing: a runner has no
+// such VM for a wrong token either, and whoever comes back with the id is to hear why.
 func listKept(ctx context.Context) ([]launcher.Kept, error) {
 	all, err := newClient().Kept()
 	if err != nil {
@@ -55,16 +54,16 @@ func listKept(ctx context.Context) ([]launcher.Kept, error) {
 		}
 		asking.Go(func() error {
 			state, err := client.State(ctx, k.ID)
-			gone := errors.Is(err, host.ErrNotFound)
-			if err == nil || gone {
-				k.State = state
-			}
-			if err == nil && k.HasExpired() {
+			switch gone := errors.Is(err, host.ErrNotFound); {
+			case gone && k.HasExpired():
+				k.State = ""
+			case gone:
+				k.State = "lost"
+			case err != nil:
+			case k.HasExpired() && state != host.Finished:
 				k.State = "expired"
-			}
-			// Any other runner says the same to another tenant's token, and a list must not cost an owner's key.
-			if gone && strings.HasPrefix(k.Runner, privatePrefix) {
-				_ = client.Remove(ctx, k.ID) // or the next list will
+			default:
+				k.State = state
 			}
 			return nil
 		})

@@ -15,6 +15,7 @@ import (
 
 	"github.com/cloister/cloister/cmd/cloister/internal/console"
 	"github.com/cloister/cloister/launcher"
+	"github.com/cloister/cloister/launcher/host"
 )
 
 // interruptible returns a context that a signal cancels.
@@ -143,6 +144,9 @@ func (f *waitFlags) run(cmd *cobra.Command, args []string) error {
 	result, err := client.Wait(ctx, id, to)
 	blameSignal(result, err)
 	sayActivity(result.Activity)
+	if errors.Is(err, host.ErrNotFound) {
+		err = withHint(err, fmt.Sprintf(`no results were saved; "cloister wait %s --cancel" forgets the id`, id))
+	}
 	exit, saved := f.conclude(result, err)
 	switch {
 	case !saved || f.keep || lostStream || err != nil && !errors.Is(err, launcher.ErrIncomplete):

@@ -25,7 +25,7 @@ type Exit struct {
 	Outcome Outcome `json:"outcome"`
 	// Code is the status for Exited, and the signal for Signaled.
 	Code uint8 `json:"code"`
-	// Detail says why the command did not start.
+	// Detail says why the command did not start, or where its signal came from.
 	Detail string `json:"detail,omitempty"`
 	// HasOutput says that /out is not empty.
 	HasOutput bool `json:"has_output"`

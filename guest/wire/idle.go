@@ -4,3 +4,7 @@ package wire
 // the host sends, the agent answers 1 if the sandbox has been idle since the last,
 // and otherwise 0.
 const ServiceIdle byte = 3
+
+// ServiceFinished carries nothing. It says that a kept VM's workload has ended, and not
+// how. The host could see as much from its processors.
+const ServiceFinished byte = 4

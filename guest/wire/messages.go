@@ -13,6 +13,9 @@ type Failure struct {
 	Refused bool `json:"refused,omitempty"`
 	// OverLimit answers a Finish whose /out does not fit. The sandbox goes on.
 	OverLimit bool `json:"over_limit,omitempty"`
+	// Outcome is NotFound or CannotExecute for a command that nobody was to wait for,
+	// and Expired or Finished for a request that a sandbox no longer takes.
+	Outcome Outcome `json:"outcome,omitempty"`
 }
 
 func (f *Failure) Error() string { return f.Message }
@@ -74,7 +77,11 @@ type Evidence struct {
 type Begin struct{}
 
 // Started says that the inputs are in place and the workload is on its way.
-type Started struct{}
+type Started struct {
+	// Main is set, by a sandbox, once the command that it was started with has failed.
+	// For an exit or a signal, Detail is the end of its stderr.
+	Main *Exit `json:"main,omitempty"`
+}
 
 // Signal asks that the workload be sent a signal, by its number on Linux.
 type Signal struct {

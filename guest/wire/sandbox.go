@@ -14,6 +14,7 @@ import (
 //	Get      agent  Started, then a tree
 //	Forward  agent  Started, then both the connection's own bytes
 //	Expiry   agent  Started
+//	Cancel   agent  Started, or a Failure if the sandbox takes no more requests
 //	Finish   as a run does, from Started on
 //
 // After Checkpoint the agent sends the ciphertext as Stdout, and then Checkpointed.
@@ -35,6 +36,8 @@ type Request struct {
 	// Checkpoint is the owner's share in the key of a new checkpoint.
 	Checkpoint *manifest.Bytes32 `json:"checkpoint,omitempty"`
 	Expiry     *Expiry           `json:"expiry,omitempty"`
+	// Cancel is the id of an earlier stream that the owner has closed and reads no more.
+	Cancel uint32 `json:"cancel,omitempty"`
 	// Finish ends every process, and asks for the account.
 	Finish bool `json:"finish,omitempty"`
 	// Name goes with Put, and is used if that is an existing folder.

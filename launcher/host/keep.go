@@ -35,9 +35,13 @@ func (e *KeepLimitError) Error() string {
 // ErrNotFound means that a Keeper has no such VM for this caller.
 var ErrNotFound = errors.New("the runner has no such VM: it has ended, or its time ran out")
 
-// MaxConnections bounds those of one VM. It leaves room to refuse a command, or to
-// collect results, while each of a sandbox's requests has a connection of its own.
-const MaxConnections = wire.MaxRequests + 16
+// MaxClients is how many a VM serves at once. Each has buffers on both sides, which must
+// stay in proportion to the memory that the VM was admitted with.
+func MaxClients(memory int64) int { return int(min(max(memory>>21, 32), wire.MaxRequests)) }
+
+// SpareConnections leave room to refuse a command, or to collect results, while a VM has
+// all its clients.
+const SpareConnections = 16
 
 // ErrCrowded means that a VM takes no further connection until one has ended.
 var ErrCrowded = errors.New("the sandbox has all the commands, copies and connections that it can have at once: 256, or fewer with under 512M of memory")

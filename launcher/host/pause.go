@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -20,6 +21,8 @@ const (
 	Standby State = "standby"
 	// Paused ends only with Resume.
 	Paused State = "paused"
+	// Finished is Running, once the agent has said that only results are left to collect.
+	Finished State = "finished"
 )
 
 // A Pauser is a VM whose processors can be stopped. Its memory stays where it is,
@@ -47,7 +50,8 @@ type switchedLink struct {
 	net.Conn
 	suspend func(stopped bool) error
 	// agent delivers the stream of wire.ServiceIdle.
-	agent chan net.Conn
+	agent    chan net.Conn
+	finished atomic.Bool
 
 	mu             sync.Mutex // guards the rest
 	state          State
@@ -164,6 +168,9 @@ func (v *localVM) Resume(context.Context) error { return v.link.set(Running) }
 
 func (v *localVM) State(context.Context) (State, error) {
 	state, _, _ := v.link.now()
+	if state == Running && v.link.finished.Load() {
+		state = Finished
+	}
 	return state, nil
 }
 

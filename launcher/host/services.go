@@ -17,9 +17,9 @@ import (
 // with. It is half as much again as an agent's connections to the network.
 func maxRequests(memory int64) int { return wire.MaxUpstreams(memory) * 3 / 2 }
 
-// maxStreams also counts those that only the host has closed, each of which may
-// still hold what the guest sent on it.
-func maxStreams(memory int64) int { return 2 * maxRequests(memory) }
+// maxStreams also counts the owner's, and those that only the host has closed, each of
+// which may still hold what the guest sent on it.
+func maxStreams(memory int64) int { return 2*maxRequests(memory) + MaxClients(memory) }
 
 // serveGuest answers the agent's requests until its link closes. simulator may be nil.
 func (l *Local) serveGuest(requests net.Listener, spec Spec, simulator *simulator, link *switchedLink) {
@@ -56,6 +56,8 @@ func (l *Local) serveGuest(requests net.Listener, spec Spec, simulator *simulato
 				egress.serve(ctx, conn, service[0])
 			case service[0] == wire.ServiceIdle:
 				link.serveIdle(ctx, conn)
+			case service[0] == wire.ServiceFinished:
+				link.finished.Store(true)
 			}
 		}()
 	}

@@ -32,6 +32,8 @@ type Process struct {
 	group    cgroup // holds the command and all that it starts
 	alone    bool   // the Box ends with it
 	terminal *os.File
+	// slave keeps the terminal from ending, and so hanging up, when the command closes its streams.
+	slave    *os.File
 	outputs  []*output
 	oomKills int64 // before it started
 	stopped  atomic.Pointer[wire.Outcome]
@@ -40,9 +42,10 @@ type Process struct {
 	mu  sync.Mutex
 	pid int // 0 once it may be another's
 
-	done chan struct{} // closed when exit and err are set
-	exit wire.Exit
-	err  error
+	began chan bool
+	done  chan struct{} // closed when exit and err are set
+	exit  wire.Exit
+	err   error
 }
 
 // Start starts a command. A timeout of zero means none.
@@ -63,6 +66,7 @@ func (b *Box) Start(spec Spec, timeout time.Duration) (*Process, error) {
 	b.started++
 	p := &Process{
 		box: b, group: workload + cgroup("/"+strconv.Itoa(b.started)), oomKills: workload.oomKills(), done: make(chan struct{}),
+		began: make(chan bool, 1),
 	}
 	stdio, err := p.openStdio(spec)
 	if err != nil {
@@ -71,7 +75,9 @@ func (b *Box) Start(spec Spec, timeout time.Duration) (*Process, error) {
 	s := b.command(spec)
 	socket, err := p.fork(s, stdio, spec.Terminal)
 	for _, f := range stdio {
-		_ = f.Close()
+		if f != p.slave || err != nil {
+			_ = f.Close()
+		}
 	}
 	if err != nil {
 		p.group.remove()
@@ -127,6 +133,7 @@ func (p *Process) follow(spec Spec, s *script, socket int) (wire.Exit, error) {
 			b.watchers.Go(func() { refuseCalls(listener, b.spec.Deny) })
 		}
 	})
+	p.began <- !slices.ContainsFunc(failures, failure.fatal)
 	status, err := p.reap()
 
 	b.mu.Lock()
@@ -161,6 +168,9 @@ func (p *Process) reap() (unix.WaitStatus, error) {
 	p.mu.Unlock()
 	return reap(pid)
 }
+
+// Began reports whether the command's program was executed, once that is known. It may be called once.
+func (p *Process) Began() bool { return <-p.began }
 
 // Signal sends a signal to the command's first process, if it is still there.
 func (p *Process) Signal(number uint8) {

@@ -62,7 +62,7 @@ func (p *Process) openTerminal(size wire.Resize) (slave *os.File, err error) {
 	if err != nil {
 		return nil, fmt.Errorf("open a terminal: %w", err)
 	}
-	p.terminal, p.Stdin, p.Stdout = master, keyboard{master}, p.newOutput(master)
+	p.terminal, p.slave, p.Stdin, p.Stdout = master, slave, keyboard{master}, p.newOutput(master)
 	p.Resize(size)
 	return slave, nil
 }
@@ -111,7 +111,9 @@ func (p *Process) closeStdio() {
 		}
 		o.mu.Unlock()
 	}
-	if p.Stdin != nil && p.terminal == nil {
+	if p.terminal != nil {
+		_ = p.slave.Close()
+	} else if p.Stdin != nil {
 		_ = p.Stdin.Close()
 	}
 }

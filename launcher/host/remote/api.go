@@ -191,7 +191,7 @@ func (r *refusal) Unwrap() error {
 	if r.Longest > 0 {
 		return &host.KeepLimitError{Longest: time.Duration(r.Longest)}
 	}
-	return map[code]error{codeNotFound: host.ErrNotFound, codeDied: host.ErrDiedBooting, codeBusy: ErrBusy, codePaused: host.ErrPaused}[r.Code]
+	return map[code]error{codeNotFound: host.ErrNotFound, codeDied: host.ErrDiedBooting, codeBusy: ErrBusy, codePaused: host.ErrPaused, codeCrowded: host.ErrCrowded}[r.Code]
 }
 
 func lazyPattern(pattern string) func() *regexp.Regexp {

@@ -6,7 +6,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/launcher/host"
 )
 
@@ -41,11 +40,12 @@ func TestANewcomerDisplacesOnlyAClientThatIsAway(t *testing.T) {
 	s := newSite(t, func(s *site) { s.options.Grace = time.Hour })
 	vm := launch(t, connectTo(t, newCable(t, s.address).address, s.client().token), newSpec(t))
 	guest, attended := <-s.runner.vms, dial(t, vm)
-	for range host.MaxConnections + 10 {
+	most := host.MaxClients(newSpec(t).Memory)
+	for range most + 2*host.SpareConnections {
 		killed := dial(t, vm)
 		check(t, echo(killed, "x"))
 		vanish(killed)
 	}
-	eventually(t, "the guest has room", func() bool { return guest.guest.NumStreams() <= wire.MaxRequests })
+	eventually(t, "the guest has room", func() bool { return guest.guest.NumStreams() <= most })
 	check(t, echo(attended, "still here"))
 }

@@ -136,9 +136,10 @@ func TestAGuestThatStopsIsHeardToTheEndAndFreed(t *testing.T) {
 func TestAVMsConnectionsAreBounded(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
-	vm := launch(t, s.client(), newSpec(t))
+	spec := newSpec(t)
+	vm := launch(t, s.client(), spec)
 	var last net.Conn
-	for range host.MaxConnections {
+	for range host.MaxClients(spec.Memory) + host.SpareConnections {
 		last = dial(t, vm)
 		check(t, echo(last, "x"))
 	}

@@ -82,7 +82,7 @@ func (v *remoteVM) State(ctx context.Context) (host.State, error) {
 	now, err := call[status](ctx, v.client, 0, http.MethodGet, v.path, none{})
 	if err != nil {
 		return "", err
-	} else if now.State == host.Paused || now.State == host.Standby {
+	} else if now.State == host.Paused || now.State == host.Standby || now.State == host.Finished {
 		return now.State, nil
 	}
 	return host.Running, nil

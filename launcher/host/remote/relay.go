@@ -104,7 +104,8 @@ func (s *Server) stream(r *http.Request, c caller) (*stream, error) {
 
 func (s *Server) checkStream(c caller, v *vm, id streamID) error {
 	// Streams outlast their VM while they have something to deliver.
-	if c.account.makeRoom(id.vm) >= host.MaxConnections || len(c.account.streams) >= host.MaxConnections*(len(c.account.vms)+1) {
+	most, ever := host.MaxClients(v.size.memory), wire.MaxRequests+host.SpareConnections
+	if c.account.makeRoom(id.vm, most) >= most+host.SpareConnections || len(c.account.streams) >= ever*(len(c.account.vms)+1) {
 		return refuse(codeCrowded, "%v", host.ErrCrowded)
 	} else if id.stream == holdStream {
 		return nil
@@ -120,7 +121,7 @@ func (s *Server) checkStream(c caller, v *vm, id streamID) error {
 
 // makeRoom counts a VM's streams. If they would keep a newcomer out of a sandbox, it first
 // gives up the one whose client has been away for longest, which may have been killed.
-func (a *account) makeRoom(vm string) (open int) {
+func (a *account) makeRoom(vm string, most int) (open int) {
 	var oldest *stream
 	var longest time.Duration
 	for id, st := range a.streams {
@@ -131,7 +132,7 @@ func (a *account) makeRoom(vm string) (open int) {
 			oldest, longest = st, st.Away()
 		}
 	}
-	if open < wire.MaxRequests || oldest == nil {
+	if open < most || oldest == nil {
 		return open
 	}
 	oldest.Fail(resume.ErrLost)
@@ -169,9 +170,7 @@ func (s *Server) relay(ctx context.Context, v *vm, st *stream) {
 	}
 	guest, err := v.guest.Dial()
 	if err != nil {
-		if explain(); errors.Is(err, host.ErrCrowded) {
-			st.CloseWith(err.Error())
-		}
+		explain()
 		st.CloseWith(stopReason(v.guest))
 		return
 	}

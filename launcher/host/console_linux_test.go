@@ -36,7 +36,7 @@ func TestAGuestWithAConsoleAcceptsNoManifest(t *testing.T) {
 	boot.Cmdline = strings.Replace(spec.Cmdline, "console=null", "console=ttyS0", 1)
 	measurement, err := bundle.Predict(string(attest.SimSNP), boot)
 	check(t, err)
-	trusting, err := policies.Pin(attest.SimSNP, measurement)
+	trusting, err := policies.Pin(attest.SimSNP, measurement, nil)
 	check(t, err)
 	client.Runner = consoleRunner{&host.Local{Accel: "tcg", CacheDir: t.TempDir(), SimulatorDir: client.Dirs.Simulator()}, boot.Cmdline}
 	for want, policy := range map[string]*policies.Policy{"measurement": nil, "has a console, so it accepts no manifest": trusting} {

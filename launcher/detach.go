@@ -89,19 +89,10 @@ func (to Collection) job() Job {
 // With no OutDir, /out stays in the guest. Cancelling ctx leaves the workload running.
 func (c *Client) Wait(ctx context.Context, id string, to Collection) (*Result, error) {
 	r := newResult(Job{})
-	err := c.wait(ctx, id, to, r)
+	to.Discard = true // only from this connection
+	err := c.follow(ctx, id, to.job(), r)
 	r.finish(err)
 	return r, err
-}
-
-func (c *Client) wait(ctx context.Context, id string, to Collection, r *Result) (err error) {
-	to.Discard = true // only from this connection
-	vg, err := c.reopen(ctx, id, false, to.job(), r)
-	if err != nil {
-		return err
-	}
-	defer func() { err = vg.close(ctx, err) }()
-	return vg.collect(ctx, r)
 }
 
 // reopen returns to a kept VM by steps 3 and 4, under the policy that it was started with.

@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -94,10 +95,11 @@ func isChild(pid, parent int) bool {
 	return strings.Contains(procFile(pid, "status"), fmt.Sprintf("\nPPid:\t%d\n", parent))
 }
 
-// childRunning returns a child of parent that has the given argument, or 0.
+// childRunning returns a child of parent, or of one of its holders, that has the given argument, or 0.
 func childRunning(parent int, argument string) int {
+	parents := append(processes(func(pid int) bool { return isChild(pid, parent) && isHolder(pid) }), parent)
 	return cmp.Or(processes(func(pid int) bool {
-		return isChild(pid, parent) && strings.Contains(procFile(pid, "cmdline"), argument)
+		return slices.ContainsFunc(parents, func(parent int) bool { return isChild(pid, parent) }) && !isHolder(pid) && strings.Contains(procFile(pid, "cmdline"), argument)
 	})...)
 }
 

@@ -75,7 +75,12 @@ func (r *runnerProcess) serve(t testing.TB, flags ...string) {
 	cmd := r.command(append([]string{"serve", "--simulate", "--accel", "tcg", "--listen", cmp.Or(r.address, "127.0.0.1:0")}, flags...)...)
 	r.cmd, cmd.Stdout, cmd.Stderr = cmd, log, log
 	check(t, errors.Join(cmd.Start(), log.Close()))
-	t.Cleanup(func() { _, _ = cmd.Process.Kill(), cmd.Wait() })
+	t.Cleanup(func() {
+		_, _, _ = cmd.Process.Kill(), cmd.Wait(), r.command("serve", "end-kept").Run()
+		if !eventually(func() bool { return len(r.holders()) == 0 }) {
+			t.Error("a VM has outlived the test")
+		}
+	})
 	eventually(func() bool { return bytes.Contains(r.log(), []byte("\n")) })
 	var first struct{ URL string }
 	if err := json.NewDecoder(bytes.NewReader(r.log())).Decode(&first); err != nil {
@@ -275,12 +280,13 @@ func TestARunnerRelaysOnlyCiphertext(t *testing.T) {
 
 	// While the workload waits.
 	s, server := newSearch(planted, public, vmmOption, inImage), r.cmd.Process.Pid
-	vmm := childRunning(server, "qemu")
-	for _, pid := range []int{server, vmm} {
+	vmm, holder := childRunning(server, "qemu"), cmp.Or(r.holders()...)
+	for _, pid := range []int{server, holder, vmm} {
 		check(t, s.read("arguments", strings.NewReader(procFile(pid, "cmdline")+procFile(pid, "environ"))))
 		s.glob(t, "open files", fmt.Sprintf("/proc/%d/fd/*", pid)) // the scratch disk has no name
 	}
 	s.memory(t, "the runner's memory", server, func(int64) bool { return true })
+	s.memory(t, "the holder's memory", holder, func(int64) bool { return true })
 	s.memory(t, "the guest's memory", vmm, func(size int64) bool { return size == 384<<20 })
 
 	// The run also survives the loss of its connections.
@@ -300,6 +306,7 @@ func TestARunnerRelaysOnlyCiphertext(t *testing.T) {
 
 	for place, control := range map[string]string{
 		"arguments": vmmOption, "open files": inImage, "files and logs": inImage, "the runner's memory": public, "the runner's side of its TLS": public,
+		"the holder's memory": public,
 	} {
 		if slices.Contains(s.found[place], planted) {
 			t.Errorf("the job's private data is in %s", place)
@@ -353,7 +360,9 @@ func TestThePrivateRunnerComesAndGoes(t *testing.T) {
 	if _, err := io.ReadAll(pipe); err != nil {
 		t.Errorf("the runner holds a pipe of its starter's: %v", err)
 	}
-	runner := cmp.Or(processes(func(pid int) bool { return strings.Contains(procFile(pid, "cmdline"), "--allow-map="+mapped) })...)
+	runner := cmp.Or(processes(func(pid int) bool {
+		return strings.Contains(procFile(pid, "cmdline"), "--allow-map="+mapped) && !isHolder(pid)
+	})...)
 	if environment := procFile(runner, "environ"); !strings.Contains(environment, "PATH=") || strings.Contains(environment, "planted") {
 		t.Errorf("the runner %d has the environment %q", runner, environment)
 	}

@@ -53,6 +53,7 @@ func rootCommand() *cobra.Command {
 		sealCommand(),
 		unsealCommand(),
 		serveCommand(),
+		holdCommand(),
 		collateralCommand(),
 		manualCommand(),
 		versionCommand(),

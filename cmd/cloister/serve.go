@@ -49,6 +49,8 @@ type serveRunnerFlags struct {
 	listen, monitor string
 	sharedDir       string
 	simulate, cold  bool
+	endKept         bool
+	dirs            launcher.Dirs
 	platforms       []string
 	options         remote.Options
 }
@@ -59,7 +61,9 @@ func serveCommand() *cobra.Command {
 		Use:   "serve",
 		Short: "Run other machines' VMs, and relay their ciphertext",
 		Long: `Start VMs for "cloister run --host", until SIGINT or SIGTERM. Clients bring their own boot files
-and images. It writes JSON Lines to standard error, and the first line has its URL.`,
+and images. It writes JSON Lines to standard error, and the first line has its URL.
+
+Sandboxes and detached runs outlive this process, and the next finds them. "serve end-kept" ends them.`,
 		Example: `  cloister serve init && cloister serve --simulate
   cloister run --simulate --host https://` + remote.DefaultAddress + ` -- python3 --version
   cloister serve --listen :7444 --monitor 127.0.0.1:9444 --cpus 60 --memory 200G
@@ -78,8 +82,9 @@ and images. It writes JSON Lines to standard error, and the first line has its U
 	flags.DurationVar(&f.options.Grace, "grace", remote.DefaultGrace, "keep a VM for `DURATION` after its client's connection is lost")
 	flags.DurationVar(&f.options.Drain, "drain", 25*time.Second, "let VMs go on for `DURATION` after a signal to stop")
 	flags.BoolVar(&f.cold, "cold", false, "boot every VM, and keep no snapshots")
+	flags.BoolVar(&f.endKept, "end-kept", false, "have sandboxes and detached runs end with this process, after the drain (default: only as process 1, as in a container)")
 	f.add(flags)
-	cmd.AddCommand(serveInitCommand(), serveExportCommand(), serveTenantCommand(), serveTokenCommand(), serveRootsCommand(), serveUsageCommand(), servePrivateCommand())
+	cmd.AddCommand(serveInitCommand(), serveExportCommand(), serveTenantCommand(), serveTokenCommand(), serveRootsCommand(), serveUsageCommand(), serveEndKeptCommand(), servePrivateCommand())
 	return withRunnerHome(cmd, f.run)
 }
 
@@ -109,11 +114,12 @@ func (f *serveRunnerFlags) offered(local *host.Local) (platforms []attest.Platfo
 // shared returns a runner for tenants. They write their own rules, so this machine's
 // network must not be in their reach.
 func (f *serveRunnerFlags) shared() (*host.Local, error) {
-	local, err := f.local(launcher.Dirs{})
+	local, err := f.local(f.dirs)
 	if err != nil {
 		return nil, err
 	}
 	local.Cold, local.Gateway.PublicOnly = f.cold, true
+	local.SimulatorDir = cmp.Or(f.sharedDir, local.SimulatorDir)
 	return local, nil
 }
 
@@ -122,9 +128,7 @@ func (f *serveRunnerFlags) open(ctx context.Context, home remote.Home) (*remote.
 	if err != nil {
 		return nil, err
 	}
-	if home.Shared = f.sharedDir; home.Shared != "" {
-		local.SimulatorDir = home.Shared
-	}
+	home.Shared = f.sharedDir
 	o := f.options
 	o.Runner, o.Simulator, o.ScratchDir, o.Logger = local, local.SimulatorDir, local.CacheDir, serverLog()
 	if o.Platforms, err = f.offered(local); err != nil {
@@ -156,6 +160,9 @@ func (f *serveRunnerFlags) run(cmd *cobra.Command, home remote.Home, _ []string)
 	}
 	if f.options.PoolMemory == 0 && cmd.Flags().Changed("pool-memory") {
 		f.options.PoolMemory = -1
+	}
+	if err := f.chooseHolder(cmd.Flags()); err != nil {
+		return err
 	}
 	ctx, stop := untilSignal(cmd.Context())
 	defer stop()

@@ -70,12 +70,18 @@ func usePrivateRunner(client *launcher.Client, given []*pflag.Flag) error {
 // privateSettings returns a private runner's arguments and environment, in which
 // the last value of a name counts.
 func privateSettings(dirs launcher.Dirs, given []*pflag.Flag) (args, env []string) {
-	args = []string{"serve", "private", "--cache=" + dirs.Cache, "--state=" + dirs.State}
 	env = slices.DeleteFunc(os.Environ(), func(pair string) bool {
 		name, _, _ := strings.Cut(pair, "=")
 		return !slices.Contains(runnerEnvironment, name)
 	})
 	slices.Sort(env)
+	args, more := runnerSettings(dirs, given)
+	return append([]string{"serve", "private"}, args...), append(env, more...)
+}
+
+// runnerSettings passes folders and flags on to another process, as arguments and variables.
+func runnerSettings(dirs launcher.Dirs, given []*pflag.Flag) (args, env []string) {
+	args = []string{"--cache=" + dirs.Cache, "--state=" + dirs.State}
 	for _, flag := range given {
 		values := []string{flag.Value.String()}
 		if list, ok := flag.Value.(pflag.SliceValue); ok {
@@ -91,6 +97,11 @@ func privateSettings(dirs launcher.Dirs, given []*pflag.Flag) (args, env []strin
 		}
 	}
 	return args, env
+}
+
+func addDirFlags(flags *pflag.FlagSet, dirs *launcher.Dirs) {
+	flags.StringVar(&dirs.Cache, "cache", "", "the cache `DIR`")
+	flags.StringVar(&dirs.State, "state", "", "the state `DIR`")
 }
 
 func connectPrivate(client *launcher.Client, name string, command func() *exec.Cmd) error {
@@ -120,12 +131,12 @@ func servePrivateCommand() *cobra.Command {
 			defer stop()
 			return privateRunner(dirs, args[0]).Serve(ctx, remote.Options{
 				Runner: local, Platforms: slices.Concat(plainPlatforms, []attest.Platform{attest.SNP, attest.TDX}), Simulator: local.SimulatorDir, Logger: serverLog(),
+				Holder: thisProgram([]string{holdName}, dirs, cmd.Flags(), "--for-private="+args[0], "--"),
 			})
 		},
 	}
 	f.add(cmd.Flags())
-	cmd.Flags().StringVar(&dirs.Cache, "cache", "", "the cache `DIR`")
-	cmd.Flags().StringVar(&dirs.State, "state", "", "the state `DIR`")
+	addDirFlags(cmd.Flags(), &dirs)
 	cmd.MarkFlagsOneRequired("state")
 	return cmd
 }

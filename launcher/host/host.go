@@ -27,6 +27,8 @@ type Spec struct {
 	Egress []manifest.Egress
 	// MaxUpload and MaxDownload cap the bytes of all its connections. Zero means no cap.
 	MaxUpload, MaxDownload int64
+	// EgressSwitch, if set, can stop its traffic with the network.
+	EgressSwitch *EgressSwitch `json:"-"`
 	// Cold asks for a boot, where a simulated VM would be restored from a snapshot.
 	Cold bool
 	// Fault, if set, spoils the simulated evidence.

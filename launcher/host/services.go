@@ -53,7 +53,7 @@ func (l *Local) serveGuest(requests net.Listener, spec Spec, simulator *simulato
 				defer signing.Unlock()
 				_ = simulator.answer(conn) // the agent tells its owner that it got no evidence
 			case service[0] == wire.ServiceRelay, service[0] == wire.ServiceEgress:
-				egress.serve(ctx, conn, service[0])
+				spec.EgressSwitch.pass(ctx, conn, func(conn net.Conn) { egress.serve(ctx, conn, service[0]) })
 			case service[0] == wire.ServiceIdle:
 				link.serveIdle(ctx, conn)
 			case service[0] == wire.ServiceFinished:

@@ -19,8 +19,8 @@ runner:
   # For all guests of one pod together. The pod's resources follow from these.
   cpus: 4
   memory: 8Gi
-  # How long VMs may go on once their pod is to stop.
-  drainSeconds: 600
+  # How long a pod that is to stop may wait for its VMs. A sandbox lasts this long by default.
+  drainSeconds: 86400
   # How long a VM waits for a client whose connection is lost.
   graceSeconds: 120
   # The names under which your device plugin offers /dev/kvm and /dev/sev.

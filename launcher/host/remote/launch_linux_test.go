@@ -37,7 +37,7 @@ func TestTheWholeSpecArrives(t *testing.T) {
 	want.Pool = host.Pool{Size: 1, Idle: time.Hour}
 	want.MaxUpload, want.MaxDownload = 5, 7
 	for field, value := range reflect.ValueOf(want).Fields() {
-		if value.IsZero() && !slices.Contains([]string{"Spare", "Console"}, field.Name) { // which are the server's to say
+		if value.IsZero() && !slices.Contains([]string{"Spare", "EgressSwitch", "Console"}, field.Name) { // which are the server's to say
 			t.Errorf("Spec.%s is new: carry it in launchRequest, check it there, and set it here", field.Name)
 		}
 	}

@@ -35,27 +35,43 @@ func stateOf(ctx context.Context, guest host.VM) host.State {
 	return host.Running
 }
 
-func (s *Server) setState(r *http.Request, c caller, in stateRequest) (none, error) {
+// guestOf returns the guest that r names. It may be in another process, so it is not
+// to be asked anything under the lock.
+func (s *Server) guestOf(r *http.Request, c caller) (host.VM, error) {
 	s.mu.Lock()
 	v, err := c.find(r)
 	s.mu.Unlock()
 	if err != nil {
+		return nil, err
+	}
+	return v.ready()
+}
+
+func (s *Server) isPaused(r *http.Request, c caller) bool {
+	guest, err := s.guestOf(r, c)
+	return err == nil && stateOf(r.Context(), guest) == host.Paused
+}
+
+func (s *Server) setState(r *http.Request, c caller, in stateRequest) (none, error) {
+	guest, err := s.guestOf(r, c)
+	if err != nil {
 		return none{}, err
 	}
-	guest, err := v.ready()
+	return none{}, in.apply(r.Context(), guest)
+}
+
+func (in stateRequest) apply(ctx context.Context, guest host.VM) error {
 	switch p, ok := guest.(host.Pauser); {
-	case err != nil:
-		return none{}, err
 	case !ok:
-		return none{}, refuse(codeForbidden, "the runner cannot pause its VMs")
+		return refuse(codeForbidden, "the runner cannot pause its VMs")
 	case in == stateRequest{State: host.Paused}:
-		return none{}, p.Pause(r.Context())
+		return p.Pause(ctx)
 	case in == stateRequest{State: host.Running}:
-		return none{}, p.Resume(r.Context())
+		return p.Resume(ctx)
 	case in.State == "" && time.Duration(in.Standby) >= host.MinStandby:
-		return none{}, p.StandBy(r.Context(), time.Duration(in.Standby))
+		return p.StandBy(ctx, time.Duration(in.Standby))
 	}
-	return none{}, refuse(codeInvalid, "a VM can be paused, running, or given a time until standby of at least %v", host.MinStandby)
+	return refuse(codeInvalid, "a VM can be paused, running, or given a time until standby of at least %v", host.MinStandby)
 }
 
 var _ host.Pauser = (*remoteVM)(nil)

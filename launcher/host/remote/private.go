@@ -1,6 +1,7 @@
 package remote
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,7 +11,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
-	"syscall"
 	"time"
 )
 
@@ -20,6 +20,7 @@ const privateIdle = 3 * time.Second
 // A Private runner keeps one user's VMs on that user's machine, in a background
 // process which exits once it has none. It listens on a Unix socket, reads files in
 // place, and has no quotas. Its client needs a token and pins its key, as any does.
+// If it has holders and is killed, the next request starts it again.
 type Private struct {
 	// Home may hold several, one for each Name, which is 16 hex digits.
 	Home Home
@@ -27,6 +28,8 @@ type Private struct {
 }
 
 func (p Private) path(extension string) string { return p.Home.path(p.Name + extension) }
+
+func (p Private) holders() holderDir { return holderDir(p.path(".vms")) }
 
 func (p Private) check() error {
 	if !idPattern().MatchString(p.Name) {
@@ -52,14 +55,20 @@ func (p Private) Serve(ctx context.Context, options Options) error {
 		return fmt.Errorf("another process is this runner: %w", err)
 	}
 	defer unlock()
+	s.holders = p.holders()
+	if err := s.holders.prepare(); err != nil {
+		return err
+	}
+	defer func() {
+		if left, err := s.holders.list(); err == nil && len(left) == 0 {
+			_ = os.RemoveAll(string(s.holders))
+		}
+	}()
 	_ = os.Remove(p.path(".sock")) // left by one that was killed
-	listener, err := atSocket(p.path(".sock"), func(name string) (*net.UnixListener, error) {
-		return net.ListenUnix("unix", &net.UnixAddr{Name: name})
-	})
+	listener, err := listenUnix(p.path(".sock"))
 	if err != nil {
 		return err
 	}
-	listener.SetUnlinkOnClose(false) // its short name has lapsed
 	defer func() { _ = os.Remove(p.path(".sock")) }()
 	return s.Serve(ctx, listener, nil)
 }
@@ -83,30 +92,63 @@ func (p Private) Connect(ctx context.Context, command func() *exec.Cmd) (*Client
 		return nil, err
 	}
 	c.transport.Proxy = nil
-	c.transport.DialContext = func(ctx context.Context, _, _ string) (net.Conn, error) { return p.dial(ctx) }
+	c.transport.DialContext = func(ctx context.Context, _, _ string) (net.Conn, error) { return p.reach(ctx) }
 	c.name, c.private = "the private runner", true
 	if command != nil {
-		c.start = func(ctx context.Context) error { return p.start(ctx, command()) }
+		c.start = func(ctx context.Context) error { return p.start(ctx, command(), os.O_TRUNC) }
 	}
 	return c, nil
 }
 
-// errAbsent is final, since a private runner's VMs end with it.
+// errAbsent is final, since a private runner that has a VM is started again.
 var errAbsent = refuse(codeNotFound, "the private runner has exited, and its VMs have ended")
 
 func (p Private) dial(ctx context.Context) (net.Conn, error) {
 	conn, err := atSocket(p.path(".sock"), func(name string) (net.Conn, error) { return new(net.Dialer).DialContext(ctx, "unix", name) })
-	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ECONNREFUSED) {
+	if nobodyListens(err) {
 		return nil, errAbsent
 	}
 	return conn, err
 }
 
-func (p Private) start(ctx context.Context, cmd *exec.Cmd) error {
+// reach is dial, but has a runner that is absent started by one of its holders. They
+// have its settings and its program, which the client may not.
+func (p Private) reach(ctx context.Context) (net.Conn, error) {
+	conn, absent := p.dial(ctx)
+	if !errors.Is(absent, errAbsent) {
+		return conn, absent
+	}
+	all, failed := p.holders().list()
+	for _, path := range all {
+		if _, err := os.Stat(path.record()); err != nil {
+			continue // it was not kept
+		}
+		switch _, err := path.ask(requestTimeout, holderRequest{Operation: opRevive}); {
+		case err == nil:
+			return p.dial(ctx)
+		case nobodyListens(err):
+			// A private runner keeps no books, so nothing needs the record of a VM that has ended.
+			_, _ = os.Remove(path.socket()), os.Remove(path.record())
+		default:
+			failed = fmt.Errorf("start it again: %w", err)
+		}
+	}
+	return nil, cmp.Or(failed, absent)
+}
+
+// Revive starts cmd, which must call Serve, unless the runner answers.
+func (p Private) Revive(ctx context.Context, cmd *exec.Cmd) error {
+	if conn, err := p.dial(ctx); err == nil {
+		return conn.Close()
+	}
+	return p.start(ctx, cmd, 0) // the log may say why the one before ended
+}
+
+func (p Private) start(ctx context.Context, cmd *exec.Cmd, logFlag int) error {
 	if err := detach(cmd); err != nil {
 		return err
 	}
-	log, err := os.OpenFile(p.path(".log"), os.O_WRONLY|os.O_CREATE|os.O_TRUNC|os.O_APPEND, 0o600)
+	log, err := os.OpenFile(p.path(".log"), os.O_WRONLY|os.O_CREATE|os.O_APPEND|logFlag, 0o600)
 	if err != nil {
 		return err
 	}

@@ -67,10 +67,13 @@ func isDirect(r *http.Request) bool {
 // stream finds the one that r names, or for a PUT opens it.
 func (s *Server) stream(r *http.Request, c caller) (*stream, error) {
 	id := streamID{r.PathValue("vm"), r.PathValue("stream")}
+	paused := r.Method == http.MethodPut && id.stream != holdStream && s.isPaused(r, c)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if st := c.account.streams[id]; st != nil && st.token == c.token && st.Err() == nil {
 		return st, nil
+	} else if v := c.account.vms[id.vm]; v != nil && v.left() {
+		return nil, errAway
 	} else if st != nil || r.Method != http.MethodPut {
 		return nil, refuse(codeNotFound, "the runner has given up the connection, after its grace time or to make room for another, or was restarted")
 	}
@@ -80,6 +83,8 @@ func (s *Server) stream(r *http.Request, c caller) (*stream, error) {
 	}
 	if err := s.checkStream(c, v, id); err != nil {
 		return nil, err
+	} else if paused {
+		return nil, errPaused
 	}
 	ctx, cancel := context.WithCancelCause(v.ctx)
 	st := &stream{resume.New(s.options.Grace), c.token, cancel}
@@ -112,10 +117,7 @@ func (s *Server) checkStream(c caller, v *vm, id streamID) error {
 	} else if !idPattern().MatchString(id.stream) {
 		return refuse(codeInvalid, "a stream's id is 16 hex digits")
 	}
-	guest, err := v.ready()
-	if err == nil && stateOf(v.ctx, guest) == host.Paused {
-		return errPaused
-	}
+	_, err := v.ready()
 	return err
 }
 
@@ -161,6 +163,7 @@ func (s *Server) hold(ctx context.Context, v *vm, st *stream) {
 func (s *Server) relay(ctx context.Context, v *vm, st *stream) {
 	// A guest that stopped by itself is not the runner's doing, and may have last words.
 	explain := func() bool {
+		v.noticeHalt()
 		why := cmp.Or(context.Cause(ctx), context.Cause(v.ctx)) // the VM's ends first
 		if why == nil || errors.Is(why, errHalted) {
 			return false

@@ -14,6 +14,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"os/exec"
 	"runtime"
 	"slices"
 	"sync"
@@ -38,6 +39,10 @@ type Options struct {
 	// Runner starts the VMs. If it has host.Local's Check, a launch that must fail
 	// does so before any upload.
 	Runner host.Runner
+	// Holder, if set, returns a command that calls [Hold] with a runner like Runner. Each
+	// VM then gets such a process, and those that are kept outlive the server. The next
+	// server of the same Home adopts them.
+	Holder func() *exec.Cmd
 	// Platforms are the ones that tenants may ask for.
 	Platforms []attest.Platform
 	// Simulator is the folder of the roots that Runner signs under.
@@ -62,6 +67,7 @@ type Options struct {
 // A Server is a runner on the network.
 type Server struct {
 	options Options
+	holders holderDir
 	key     ed25519.PrivateKey
 	roster  *roster
 	store   *store // nil on a private runner, which reads its user's files in place
@@ -89,6 +95,7 @@ type Server struct {
 
 // An account is what one tenant has.
 type account struct {
+	name     string
 	vms      map[string]*vm
 	pools    map[poolKey]*pool
 	streams  map[streamID]*stream
@@ -115,6 +122,9 @@ func (h Home) Open(ctx context.Context, options Options) (*Server, error) {
 	if s.store, err = openStore(h.path("files"), s.machine.freeDisk); err == nil {
 		err = s.ledger.open(h)
 	}
+	if err == nil && options.Holder != nil {
+		err = s.holders.prepare()
+	}
 	if err != nil {
 		s.unlock()
 		return nil, err
@@ -138,9 +148,10 @@ func (h Home) newServer(o Options) (*Server, error) {
 		return nil, err
 	}
 	s := &Server{
-		key: key, roster: &roster{home: h}, machine: thisMachine, metrics: newMetrics(), noise: rate.NewLimiter(1, 20),
+		holders: h.holders(), key: key, roster: &roster{home: h}, machine: thisMachine, metrics: newMetrics(), noise: rate.NewLimiter(1, 20),
 		log: cmp.Or(o.Logger, slog.New(slog.DiscardHandler)), accounts: make(map[string]*account), busy: time.Now(),
 	}
+	s.ledger.current.Open = make(map[string]host.Usage)
 	if _, err := s.roster.current(); err != nil {
 		return nil, err
 	}
@@ -167,7 +178,8 @@ func (s *Server) Close() { s.unlock() }
 
 // Serve answers clients on api, over TLS. If monitor is not nil, it answers /healthz
 // and /metrics there in plain HTTP. Once ctx ends it starts no more VMs, waits for
-// the others until Options.Drain has passed, destroys the rest, and returns.
+// the others until Options.Drain has passed, destroys the rest, and returns. It neither
+// waits for nor destroys those that can outlive it.
 func (s *Server) Serve(ctx context.Context, api, monitor net.Listener) error {
 	config, err := s.tlsConfig()
 	if err != nil {
@@ -178,21 +190,25 @@ func (s *Server) Serve(ctx context.Context, api, monitor net.Listener) error {
 		"url", "https://"+api.Addr().String(), "key", publicKey(s.key).String(), "platforms", s.options.Platforms,
 		"cpus", s.options.CPUs, "memory", s.options.Memory, "grace", s.options.Grace.String(),
 	)
+	if monitor != nil {
+		started = started.With("monitor", "http://"+monitor.Addr().String())
+	}
+	started.Info("serving")
+	if err := s.adoptAll(); err != nil {
+		return fmt.Errorf("find the VMs of the runner before: %w", err)
+	}
 	servers := []*http.Server{s.listen(tls.NewListener(netutil.LimitListener(api, maxConnections), config), s.routes(), failed)}
 	if monitor != nil {
 		routes := http.NewServeMux()
 		routes.HandleFunc("GET /metrics", s.serveMetrics)
 		routes.HandleFunc("GET /healthz", s.health)
 		servers = append(servers, s.listen(monitor, routes, failed))
-		started = started.With("monitor", "http://"+monitor.Addr().String())
 	}
-	started.Info("serving")
-	defer s.log.Info("stopped")
 	if s.store != nil {
 		s.running.Go(func() { s.store.scrub(ctx, s.log) })
 	}
 	err = s.tend(ctx, failed)
-	s.endAll()
+	defer s.log.Info("stopped", "outliving", s.endAll())
 	s.saveUsage()
 	last, cancel := context.WithTimeout(context.WithoutCancel(ctx), farewell)
 	defer cancel()
@@ -217,22 +233,27 @@ func (s *Server) tend(ctx context.Context, failed <-chan error) error {
 	ticker := time.NewTicker(250 * time.Millisecond)
 	defer ticker.Stop()
 	var drained <-chan time.Time
+	var d drain
 	for stop := ctx.Done(); ; {
 		select {
 		case err := <-failed:
 			return err
 		case <-drained:
+			s.tellCutShort()
 			return nil
 		case <-stop:
 			stop, drained = nil, time.After(s.options.Drain)
 			s.mu.Lock()
 			s.stopping = true
-			s.log.Info("draining", "vms", s.used().vms)
 			s.mu.Unlock()
+			d.deadline = time.Now().Add(s.options.Drain)
 		case <-ticker.C:
 			s.revoke()
 			s.saveUsage()
 			s.fillPools()
+		}
+		if drained != nil {
+			s.tell(&d)
 		}
 		if s.finished() {
 			return nil
@@ -243,7 +264,7 @@ func (s *Server) tend(ctx context.Context, failed <-chan error) error {
 func (s *Server) finished() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.used().vms > 0 || !s.stopping && s.spares().vms > 0 {
+	if awaited, outliving := s.awaited(); len(awaited) > 0 || !s.stopping && (outliving > 0 || s.spares().vms > 0) {
 		s.busy = time.Now()
 		return false
 	}
@@ -251,16 +272,25 @@ func (s *Server) finished() bool {
 	return s.stopping
 }
 
-func (s *Server) endAll() {
+// endAll returns the number of VMs that it has left running.
+func (s *Server) endAll() (outliving int) {
 	s.mu.Lock()
 	s.stopping = true
 	var streams []*stream
 	for _, a := range s.accounts {
-		for _, v := range a.vms {
-			v.end(errStopped)
-		}
-		for _, st := range a.streams {
+		for id, st := range a.streams {
+			// Cut off without a word, its client waits for the next server.
+			if v := a.vms[id.vm]; v != nil && s.outlives(v) {
+				st.Fail(errLeft)
+			}
 			streams = append(streams, st)
+		}
+		for _, v := range a.vms {
+			if s.outlives(v) {
+				outliving++
+				v.end(errLeft)
+			}
+			v.end(errStopped)
 		}
 	}
 	s.mu.Unlock()
@@ -271,6 +301,7 @@ func (s *Server) endAll() {
 	})
 	defer cut.Stop()
 	s.running.Wait()
+	return outliving
 }
 
 // tlsConfig shows the identity itself, which is what clients pin.

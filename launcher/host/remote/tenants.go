@@ -64,12 +64,18 @@ func (s *Server) authenticate(r *http.Request) (caller, error) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	return caller{tenant, token.ID, s.account(tenant)}, nil
+}
+
+// account needs the lock.
+func (s *Server) account(tenant *Tenant) *account {
 	if s.accounts[tenant.ID] == nil {
 		s.accounts[tenant.ID] = &account{
-			vms: make(map[string]*vm), pools: make(map[poolKey]*pool), streams: make(map[streamID]*stream), rate: rate.NewLimiter(requestRate, 2*requestRate),
+			name: tenant.Name, vms: make(map[string]*vm), pools: make(map[poolKey]*pool), streams: make(map[streamID]*stream),
+			rate: rate.NewLimiter(requestRate, 2*requestRate),
 		}
 	}
-	return caller{tenant, token.ID, s.accounts[tenant.ID]}, nil
+	return s.accounts[tenant.ID]
 }
 
 // revoke ends what tokens and tenants that are gone have left behind.

@@ -29,13 +29,19 @@ var (
 	errStopped   = &ending{"stopped", "the runner was stopped"}
 	errHalted    = &ending{"halted", "the guest stopped"}
 
+	// errLeft ends only the server's part in a VM.
+	errLeft = &ending{"left", "the runner was stopped, and the VM goes on until it is back"}
+
+	errAway     = refuse(codeLater, "%v", errLeft)
 	errStopping = refuse(codeStopping, "the runner is stopping")
 	errNoVM     = refuse(codeNotFound, "%v", host.ErrNotFound)
 )
 
 // A vm counts against its tenant from its admission until it is gone.
 type vm struct {
-	size usage
+	request launchRequest
+	size    usage
+	began   time.Time
 	// ctx ends with an *ending.
 	ctx context.Context
 	end context.CancelCauseFunc
@@ -46,14 +52,40 @@ type vm struct {
 
 	// The server's lock guards these. The timer waits for the hold stream, or for
 	// the end of the time that the VM is kept.
-	kept  bool
-	timer *time.Timer
+	kept    bool
+	timer   *time.Timer
+	expires time.Time
 	// A spare waits in a pool. When it is handed over it is warm, and gets its client's
 	// id. waited is what it had used by then.
 	id          string
 	spare, warm bool
 	waited      host.Usage
 }
+
+func newVM(id string, in launchRequest) *vm {
+	v := &vm{id: id, request: in, size: in.size(), began: time.Now(), booted: make(chan struct{}), gone: make(chan struct{})}
+	v.ctx, v.end = context.WithCancelCause(context.Background())
+	return v
+}
+
+func (v *vm) keepFor(ttl time.Duration) {
+	v.kept, v.expires = true, time.Now().Add(ttl)
+	v.endAfter(ttl, errExpired)
+}
+
+// noticeHalt ends v if its guest has stopped, with the cause that its holder gives.
+func (v *vm) noticeHalt() {
+	select {
+	case <-halted(v.guest):
+		if held := v.held(); held != nil {
+			v.end(held.ending())
+		}
+		v.end(errHalted)
+	default:
+	}
+}
+
+func (v *vm) left() bool { return errors.Is(context.Cause(v.ctx), errLeft) }
 
 // endAfter replaces the timer.
 func (v *vm) endAfter(d time.Duration, why *ending) {
@@ -71,6 +103,8 @@ func (v *vm) stopTimer() {
 func (c caller) find(r *http.Request) (*vm, error) {
 	if v := c.account.vms[r.PathValue("vm")]; v != nil && !v.spare && v.ctx.Err() == nil {
 		return v, nil
+	} else if v != nil && v.left() {
+		return nil, errAway
 	}
 	return nil, errNoVM
 }
@@ -115,19 +149,27 @@ func (s *Server) start(c caller, id string, in launchRequest) (*vm, error) {
 	if err != nil {
 		return nil, err
 	}
-	v := &vm{id: id, size: in.size(), booted: make(chan struct{}), gone: make(chan struct{})}
-	v.ctx, v.end = context.WithCancelCause(context.Background())
-	c.account.vms[id] = v
-	s.running.Go(func() {
+	v := newVM(id, in)
+	s.track(c.account, v, func() {
 		s.live(c, v, spec)
 		unpin()
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		v.stopTimer()
-		delete(c.account.vms, v.id)
-		close(v.gone)
 	})
 	return v, nil
+}
+
+// track needs the lock, and counts v against a until life has returned.
+func (s *Server) track(a *account, v *vm, life func()) {
+	a.vms[v.id] = v
+	s.running.Go(func() {
+		life()
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		// No client is to hear that a VM which goes on is gone.
+		if v.stopTimer(); !v.left() {
+			delete(a.vms, v.id)
+		}
+		close(v.gone)
+	})
 }
 
 func (s *Server) checkLaunch(in *launchRequest) error {
@@ -167,15 +209,16 @@ func (s *Server) locate(c caller, in *launchRequest, spec *host.Spec) (unpin fun
 	return unpin, nil
 }
 
+func (s *Server) logOf(t *Tenant, v *vm) *slog.Logger {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.log.With("tenant", t.Name, "vm", v.id)
+}
+
 // live is a VM's life, from boot to destruction.
 func (s *Server) live(c caller, v *vm, spec host.Spec) {
-	log := func() *slog.Logger {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		return s.log.With("tenant", c.Name, "vm", v.id)
-	}
-	began := time.Now()
-	guest, err := s.options.Runner.Launch(v.ctx, spec)
+	log, began := func() *slog.Logger { return s.logOf(c.Tenant, v) }, v.began
+	guest, err := s.boot(v.ctx, spec)
 	v.guest, v.failure = guest, s.bootFailure(err)
 	close(v.booted)
 	if err != nil {
@@ -187,8 +230,19 @@ func (s *Server) live(c caller, v *vm, spec host.Spec) {
 	}
 	log().Info("vm started", "platform", spec.Platform, "manifest", spec.Manifest.String(), "cpus", spec.CPUs, "memory", spec.Memory,
 		"scratch", spec.Scratch, "vmm", guest.VMM(), "accel", guest.Accel(), "ms", time.Since(began).Milliseconds())
-	used := s.meter(c.Tenant, v)
+	s.attend(c.Tenant, v)
+}
+
+// attend is the life of a VM that has booted.
+func (s *Server) attend(t *Tenant, v *vm) {
+	log, guest := func() *slog.Logger { return s.logOf(t, v) }, v.guest
+	used := s.meter(t, v)
 	why, _ := errors.AsType[*ending](context.Cause(v.ctx))
+	if why == errLeft {
+		v.held().leave()
+		log().Info("vm left running", "usage", used)
+		return
+	}
 	if machine, ok := guest.(interface{ Failure() error }); ok && why == errHalted {
 		if err := machine.Failure(); err != nil {
 			log().Warn("vm failed", "error", err.Error())
@@ -196,8 +250,11 @@ func (s *Server) live(c caller, v *vm, spec host.Spec) {
 	}
 	guest.Destroy()
 	s.reclaim(v)
+	if held := v.held(); held != nil {
+		s.settle(held)
+	}
 	s.metrics.ended(why.word)
-	log().Info("vm ended", "reason", why.word, "ms", time.Since(began).Milliseconds(), "usage", used)
+	log().Info("vm ended", "reason", why.word, "ms", time.Since(v.began).Milliseconds(), "usage", used)
 }
 
 func (s *Server) bootFailure(err error) error {
@@ -241,13 +298,7 @@ func (s *Server) status(r *http.Request, c caller, _ none) (status, error) {
 }
 
 func (s *Server) output(r *http.Request, c caller, _ none) (vmmOutput, error) {
-	s.mu.Lock()
-	v, err := c.find(r)
-	s.mu.Unlock()
-	if err != nil {
-		return vmmOutput{}, err
-	}
-	guest, err := v.ready()
+	guest, err := s.guestOf(r, c)
 	if err != nil {
 		return vmmOutput{}, err
 	}
@@ -263,16 +314,23 @@ func (s *Server) keep(r *http.Request, c caller, in keepRequest) (none, error) {
 		return none{}, refused
 	}
 	s.mu.Lock()
-	defer s.mu.Unlock()
 	v, err := c.find(r)
+	if err == nil && s.stopping && s.options.Holder == nil {
+		err = errStopping
+	}
+	s.mu.Unlock()
+	if err == nil {
+		err = s.record(c.Tenant, v, time.Duration(in.TTL))
+	}
 	if err != nil {
 		return none{}, err
-	} else if s.stopping {
-		return none{}, errStopping
 	}
-	v.kept = true
-	v.endAfter(time.Duration(in.TTL), errExpired)
-	return none{}, nil
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if _, err = c.find(r); err == nil {
+		v.keepFor(time.Duration(in.TTL))
+	}
+	return none{}, err
 }
 
 // remove also waits for a VM that is already on its way out, so that its room is
@@ -284,7 +342,9 @@ func (s *Server) remove(r *http.Request, c caller, _ none) (none, error) {
 	if v == nil {
 		return none{}, errNoVM
 	}
-	v.end(errRemoved)
+	if v.end(errRemoved); v.left() {
+		return none{}, errAway
+	}
 	select {
 	case <-v.gone:
 		return none{}, nil

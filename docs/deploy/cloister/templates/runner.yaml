@@ -35,6 +35,8 @@ spec:
             - --accel={{ eq $hardware "none" | ternary "tcg" "kvm" }}
             - --cpus={{ int $r.cpus }}
             - --memory={{ trimSuffix "i" $r.memory }}
+            # No VM outlives its pod, so the drain must wait for sandboxes and detached runs too.
+            - --end-kept
             - --drain={{ int $r.drainSeconds }}s
             - --grace={{ int $r.graceSeconds }}s
             {{- range $r.extraArgs }}

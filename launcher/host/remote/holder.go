@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/cloister/cloister/launcher/host"
+	"github.com/cloister/cloister/launcher/host/internal/jail"
 )
 
 // expiryLead lets a server end a VM before its holder does, and so tell its clients why.
@@ -120,8 +121,14 @@ func (h *holder) countServers(change int) {
 	defer h.mu.Unlock()
 	h.servers += change
 	h.egress.Set(h.servers > 0)
-	if h.record == nil {
+	// A VM is not to be lost over its cgroup. The next launch tries again, and reports a failure.
+	switch {
+	case h.record == nil:
 		h.end(errStopped)
+	case h.servers > 0:
+		_ = jail.RestoreLimits()
+	case h.revive == nil && h.ctx.Err() == nil:
+		_ = jail.SuspendLimits()
 	}
 }
 

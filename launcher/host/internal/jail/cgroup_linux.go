@@ -3,6 +3,7 @@ package jail
 import (
 	"crypto/rand"
 	"errors"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -30,12 +31,10 @@ func delegatedCgroup() string {
 	if dir := os.Getenv("CLOISTER_CGROUP"); dir != "" {
 		return dir
 	}
-	data, _ := os.ReadFile("/proc/self/cgroup")
-	_, own, ok := strings.Cut("\n"+string(data), "\n0::")
-	if !ok {
+	own := ownCgroup()
+	if own == "" {
 		return ""
 	}
-	own = filepath.Join(cgroupRoot, strings.TrimSpace(own))
 	// Only the root of the tree has both processes and controllers for its children.
 	if controls(own) && unix.Access(own, unix.W_OK) == nil {
 		return own
@@ -46,6 +45,14 @@ func delegatedCgroup() string {
 	if _, err := unix.Getxattr(parent, "user.delegate", mark[:]); err == nil && mark[0] == '1' &&
 		unix.Access(parent, unix.W_OK) == nil && lists(parent, "cgroup.controllers") && !strings.HasPrefix(filepath.Base(parent), "user@") {
 		return parent
+	}
+	return ""
+}
+
+func ownCgroup() string {
+	data, _ := os.ReadFile("/proc/self/cgroup")
+	if _, own, ok := strings.Cut("\n"+string(data), "\n0::"); ok {
+		return filepath.Join(cgroupRoot, strings.TrimSpace(own))
 	}
 	return ""
 }
@@ -69,24 +76,30 @@ func set(dir, file, value string) error {
 
 // newCgroup makes one for a process to be born in, and opens its folder.
 func newCgroup(parent string, memory int64) (*os.File, error) {
-	if !controls(parent) {
-		if err := set(parent, "cgroup.subtree_control", "+memory +pids"); err != nil {
-			return nil, err
-		}
+	if err := restoreLimits(parent); err != nil {
+		return nil, err
 	}
 	sweep(parent)
-	dir := filepath.Join(parent, cgroupPrefix+strconv.FormatInt(time.Now().Unix(), 10)+"-"+rand.Text())
+	dir := filepath.Join(parent, cgroupName(memory))
 	if err := os.Mkdir(dir, 0o755); err != nil {
 		return nil, err
 	}
 	f, err := os.Open(dir)
-	if err := errors.Join(err, set(dir, "memory.max", strconv.FormatInt(memory, 10)), set(dir, "pids.max", strconv.Itoa(maxThreads))); err != nil {
+	if err := errors.Join(err, limit(dir, memory)); err != nil {
 		_, _ = f.Close(), unix.Rmdir(dir)
 		return nil, err
 	}
+	return f, nil
+}
+
+func cgroupName(memory int64) string {
+	return fmt.Sprintf("%s%d-%s-%d", cgroupPrefix, time.Now().Unix(), rand.Text(), memory)
+}
+
+func limit(dir string, memory int64) error {
 	// A paused guest would be the first to go to disk. A kernel without swap has no such file.
 	_ = set(dir, "memory.swap.max", "0")
-	return f, nil
+	return errors.Join(set(dir, "memory.max", strconv.FormatInt(memory, 10)), set(dir, "pids.max", strconv.Itoa(maxThreads)))
 }
 
 // OutOfMemory reports whether the kernel has killed c's process for lack of memory, at

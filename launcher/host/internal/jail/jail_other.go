@@ -26,3 +26,9 @@ func (Cgroup) Remove() {}
 
 // RemoveLater does nothing.
 func (Cgroup) RemoveLater() {}
+
+// SuspendLimits does nothing.
+func SuspendLimits() error { return nil }
+
+// RestoreLimits does nothing.
+func RestoreLimits() error { return nil }

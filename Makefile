@@ -15,7 +15,7 @@ export PATH := $(PATH):/usr/sbin:/sbin
 export CGO_ENABLED = 0
 export GOFLAGS += -trimpath
 
-.PHONY: build dist demo test test-integration test-hardware test-kvm test-race test-removals soak fuzz bench lint clean
+.PHONY: build dist pins demo test test-integration test-hardware test-kvm test-race test-removals soak fuzz bench lint clean
 
 # The program is told its agent's digest, and so refuses any other.
 build:
@@ -36,6 +36,10 @@ dist:
 	rm -rf bin/dist
 	CGO_ENABLED=0 go run -trimpath ./launcher/bundle/packaging -out bin/dist -targets '$(TARGETS)' -kernels '$(KERNELS)' \
 		-key '$(KEY)' -from '$(FROM)' -packages '$(PACKAGES)' -maintainer "$$DIST_MAINTAINER"
+
+# Pins Debian's current packages. Run it before a release: it changes the measurement.
+pins:
+	go run ./launcher/bundle/repin launcher/bundle/pins.json
 
 demo: build
 	@test/install.sh $(RUN_PACKAGES)

@@ -16,6 +16,7 @@ import (
 	"github.com/cloister/cloister/attest/activity"
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/launcher/image"
+	"github.com/cloister/cloister/launcher/internal/cache"
 	"github.com/cloister/cloister/launcher/internal/lockfile"
 )
 
@@ -89,8 +90,15 @@ func (c *Client) BuildImage(ctx context.Context, b Build) (*Built, error) {
 	}
 	// Without Warn, what a tag once named is not taken for the base.
 	store := &image.Store{Dir: c.Dirs.Images(), Progress: c.Progress}
-	base, err := c.baseImage(ctx, store, b.From)
-	if err != nil {
+	var base *image.Disk
+	var held cache.Held
+	defer held.Release()
+	if err := held.Find(func() (_ string, err error) {
+		if base, err = c.baseImage(ctx, store, b.From); err != nil {
+			return "", err
+		}
+		return base.Path, nil
+	}); err != nil {
 		return built, err
 	}
 	if b.From != "" {

@@ -88,29 +88,36 @@ func (c *Client) dropImages() {
 	if len(entries) == 0 {
 		return
 	}
-	var unsure bool
-	stubs, stubsErr := c.Dirs.stubs().readAll(func(string) { unsure = true })
-	tickets, ticketsErr := c.Dirs.tickets().readAll(func(string) { unsure = true })
-	needed := map[string]bool{}
-	need := func(encoded []byte) {
-		if m, err := manifest.Parse(encoded); err == nil {
-			needed[m.Image.RootHash.String()] = true
-		} else {
-			unsure = true
-		}
-	}
-	for _, s := range stubs {
-		need(s.Manifest)
-	}
-	for _, t := range tickets {
-		need(t.Manifest)
-	}
-	if unsure || stubsErr != nil || ticketsErr != nil {
+	needed, err := c.neededImages()
+	if err != nil {
 		return
 	}
 	for _, e := range entries {
-		if !needed[e.Name()] {
+		if needed[e.Name()] == "" {
 			_ = os.Remove(filepath.Join(c.Dirs.keptImages(), e.Name()))
 		}
 	}
+}
+
+// neededImages says, by root hash, which checkpoint or kept VM needs an image. It fails
+// if any of their records cannot be read.
+func (c *Client) neededImages() (map[string]string, error) {
+	var errs []error
+	unreadable := func(message string) { errs = append(errs, errors.New(message)) }
+	stubs, stubsErr := c.Dirs.stubs().readAll(unreadable)
+	tickets, ticketsErr := c.Dirs.tickets().readAll(unreadable)
+	needed := map[string]string{}
+	for _, t := range tickets {
+		m, err := manifest.Parse(t.Manifest)
+		if errs = append(errs, err); err == nil {
+			needed[m.Image.RootHash.String()] = t.ID + " was started from it"
+		}
+	}
+	for _, s := range stubs {
+		m, err := manifest.Parse(s.Manifest)
+		if errs = append(errs, err); err == nil && s.Choices.needsImage(m) {
+			needed[m.Image.RootHash.String()] = "checkpoint " + s.Checkpoint.ID + " needs it"
+		}
+	}
+	return needed, errors.Join(append(errs, stubsErr, ticketsErr)...)
 }

@@ -20,6 +20,7 @@ import (
 	"github.com/cloister/cloister/keys"
 	"github.com/cloister/cloister/launcher/bundle"
 	"github.com/cloister/cloister/launcher/image"
+	"github.com/cloister/cloister/launcher/internal/cache"
 	"github.com/cloister/cloister/policies"
 )
 
@@ -37,6 +38,8 @@ type plan struct {
 	source  attest.Source // nil without hardware
 	// launching is false if the job is only described.
 	launching bool
+	// held keeps the bundle and the image from being pruned, until the VM is closed.
+	held cache.Held
 
 	manifest   *manifest.Manifest
 	disclosure manifest.Disclosure
@@ -61,6 +64,7 @@ func (c *Client) Describe(ctx context.Context, job Job) (*policies.Job, error) {
 	if err != nil {
 		return nil, err
 	}
+	defer p.held.Release()
 	if err := p.complete(ctx); err != nil {
 		return nil, err
 	}
@@ -69,12 +73,17 @@ func (c *Client) Describe(ctx context.Context, job Job) (*policies.Job, error) {
 
 // describe is the first step. It makes the quick checks first, so that a mistake
 // is not reported only after a download.
-func (c *Client) describe(ctx context.Context, job Job, mode wire.Mode, r *Result) (*plan, error) {
+func (c *Client) describe(ctx context.Context, job Job, mode wire.Mode, r *Result) (_ *plan, err error) {
 	r.begin(&r.Phases.Describe)
 	p, err := c.draft(job)
 	if err != nil {
 		return nil, err
 	}
+	defer func() {
+		if err != nil {
+			p.held.Release()
+		}
+	}()
 	if p.mode, p.launching = mode, true; mode == wire.Sandbox {
 		p.manifest.Interactive = true
 	}
@@ -209,10 +218,15 @@ func (p *plan) complete(ctx context.Context) (err error) {
 		if p.launching {
 			store.Warn = p.Warn
 		}
-		if p.disk, err = store.Get(ctx, p.job.Image); err != nil {
-			if p.disk = p.restoredImage(ctx); p.disk == nil {
-				return err
+		if err := p.held.Find(func() (_ string, err error) {
+			if p.disk, err = store.Get(ctx, p.job.Image); err != nil {
+				if p.disk = p.restoredImage(ctx); p.disk == nil {
+					return "", err
+				}
 			}
+			return p.disk.Path, nil
+		}); err != nil {
+			return err
 		}
 	} else {
 		if err := p.openBundle(ctx); err != nil {
@@ -229,11 +243,16 @@ func (p *plan) complete(ctx context.Context) (err error) {
 	return nil
 }
 
-func (p *plan) openBundle(ctx context.Context) (err error) {
-	if p.bundle == nil {
-		p.bundle, err = p.Bundle(ctx, p.job.Platform)
+func (p *plan) openBundle(ctx context.Context) error {
+	if p.bundle != nil {
+		return nil
 	}
-	return err
+	return p.held.Find(func() (_ string, err error) {
+		if p.bundle, err = p.Bundle(ctx, p.job.Platform); err != nil {
+			return "", err
+		}
+		return p.bundle.Initrd, nil
+	})
 }
 
 func (p *plan) disclosed() *policies.Job {

@@ -212,7 +212,7 @@ func (d *destination) open() (_ string, err error) {
 			return d.dir, nil
 		}
 	}
-	parent := filepath.Join(d.client.Dirs.State, "unclaimed")
+	parent := d.client.Dirs.unclaimed()
 	if d.dir, err = "", os.MkdirAll(parent, 0o700); err == nil {
 		d.dir, err = os.MkdirTemp(parent, pattern)
 	}

@@ -25,6 +25,17 @@ func (c *Client) Diagnose() (host.Diagnosis, error) {
 	return d, nil
 }
 
+// BundleStatus says which of Debian's packages the bundles have, and whether an update is due.
+// It covers the stock kernel's, and the slim one's if that has been set up. Only if ask is
+// set does it use the network, to read Debian's index.
+func (c *Client) BundleStatus(ctx context.Context, ask bool) ([]bundle.Status, error) {
+	c, err := c.withDefaults()
+	if err != nil {
+		return nil, err
+	}
+	return bundle.Inspect(ctx, bundle.Options{Dir: c.Dirs.bundles(), Progress: c.Progress}, ask)
+}
+
 // diagnoseGuest adds what the guest of a platform lacks, unless the machine is the
 // wrong one altogether.
 func (c *Client) diagnoseGuest(capability *host.Capability) {

@@ -39,6 +39,10 @@ func (d Dirs) Collateral() string { return filepath.Join(d.Cache, "collateral") 
 // Images returns the folder of root disks.
 func (d Dirs) Images() string { return filepath.Join(d.Cache, "images") }
 
+func (d Dirs) bundles() string { return filepath.Join(d.Cache, "bundle") }
+
+func (d Dirs) unclaimed() string { return filepath.Join(d.State, "unclaimed") }
+
 func xdgDir(variable, fallback string) (string, error) {
 	// The XDG specification says to ignore a relative path.
 	if dir := os.Getenv(variable); filepath.IsAbs(dir) {

@@ -50,6 +50,7 @@ func (h heldVM) close(ctx context.Context, err error) error {
 	h.unwatch()
 	err = withOutput(ctx, h.vm, err)
 	h.vm.Destroy()
+	defer h.held.Release()
 	if h.mode != wire.Resume {
 		return h.diagnose(ctx, err)
 	}
@@ -78,6 +79,7 @@ func (p *plan) launch(ctx context.Context, r *Result) (heldVM, error) {
 	r.begin(&r.Phases.Launch)
 	vm, err := p.boot(ctx)
 	if err != nil {
+		p.held.Release()
 		return heldVM{}, fmt.Errorf("launch: %w", err)
 	}
 	r.VMM, r.Accel, r.Restored = vm.VMM(), vm.Accel(), host.Restored(vm)

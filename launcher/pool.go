@@ -167,7 +167,8 @@ func (p *plan) checkPooling(ctx context.Context) error {
 	}
 	whole := *p
 	whole.Client, whole.manifest = new(*p.Client), new(*p.manifest)
-	whole.Warn = func(string) {}
+	whole.Warn, whole.held = func(string) {}, nil
+	defer whole.held.Release()
 	if err := whole.complete(ctx); err != nil {
 		return err
 	} else if breaksTerms(whole.terms()) {

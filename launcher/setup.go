@@ -53,7 +53,7 @@ func (c *Client) BundleOptions(ctx context.Context, platform attest.Platform) (b
 
 func (c *Client) bundleOptions(a *agent.Agent, platform attest.Platform) bundle.Options {
 	return bundle.Options{
-		Dir: filepath.Join(c.Dirs.Cache, "bundle"), Agent: a.Path, Platform: string(platform), Kernel: c.KernelFor(platform), Progress: c.Progress, Warn: c.Warn,
+		Dir: c.Dirs.bundles(), Agent: a.Path, Platform: string(platform), Kernel: c.KernelFor(platform), Progress: c.Progress, Warn: c.Warn,
 		CheckAgent: func(sha256 string) error { return a.Check(sha256, c.Warn) },
 	}
 }

@@ -37,6 +37,7 @@ func (c *Client) DescribeFor(ctx context.Context, r *bundle.Release, job Job) (*
 	if err != nil {
 		return nil, err
 	}
+	defer p.held.Release()
 	p.bundle = &bundle.Bundle{Image: r.Image}
 	if err := p.complete(ctx); err != nil {
 		return nil, err

@@ -12,6 +12,9 @@ import (
 	"testing"
 
 	"github.com/rogpeppe/go-internal/testscript"
+
+	"github.com/cloister/cloister/launcher/bundle"
+	"github.com/cloister/cloister/launcher/bundle/bundletest"
 )
 
 // publishSource commits the working tree to a repository of its own, as v0.0.1.
@@ -40,6 +43,10 @@ func publishSource(t *testing.T) string {
 // TestIntegrationRelease makes one release, of which each script uses a part as
 // its users would, with no checkout and no other Cloister at hand.
 func TestIntegrationRelease(t *testing.T) {
+	if bundletest.Need(t, sharedBundle(t, "")).Source != bundle.Pinned {
+		t.Skip(`a release needs the pinned packages, which Debian has dropped: run "make pins"`)
+	}
+	needFirmware(t, "snp", "tdx")
 	source, publisher := publishSource(t), t.TempDir()
 	cmd := exec.CommandContext(t.Context(), "sh", "-ec", `
 		git init -q

@@ -27,13 +27,17 @@ func ownHome(tb testing.TB, dir string) string {
 	return dir
 }
 
-// TestKept runs the scripts whose VMs outlive a command. "keep NAME" sets a
-// variable to the id just printed, and removes that VM when the script ends.
-// "remember NAME" only sets the variable.
+// TestKept runs the scripts whose VMs outlive a command.
 func TestKept(t *testing.T) {
 	needVM(t)
 	t.Parallel()
-	params := vmParams(t, "testdata/kept")
+	testscript.Run(t, keptParams(t, "testdata/kept"))
+}
+
+// keptParams adds two commands. "keep NAME" sets a variable to the id just printed,
+// and removes that VM when the script ends. "remember NAME" only sets the variable.
+func keptParams(t *testing.T, dir string) testscript.Params {
+	params := vmParams(t, dir)
 	setup := params.Setup
 	params.Setup = func(env *testscript.Env) error {
 		err := setup(env)
@@ -48,7 +52,7 @@ func TestKept(t *testing.T) {
 	params.Cmds["remember"] = func(ts *testscript.TestScript, _ bool, args []string) {
 		ts.Setenv(args[0], strings.TrimSpace(ts.ReadFile("stdout")))
 	}
-	testscript.Run(t, params)
+	return params
 }
 
 // A keeper holds one VM in this process.

@@ -116,6 +116,7 @@ func templateOf(t *testing.T, manifests, name string) string {
 
 // podsAtWork follows docs/kubernetes.md.
 func (c *cluster) podsAtWork(t *testing.T) {
+	needFirmware(t, "tpm")
 	dir, home := t.TempDir(), ownHome(t, t.TempDir())
 	database, password, root := startGuardedPostgres(t)
 	hosts := filepath.Join(dir, "hosts")

@@ -29,7 +29,7 @@ func TestKVM(t *testing.T) {
 
 	// The guests need the bundle, and making the simulator's keys there would be slow.
 	const home = "root/.cache/cloister-test"
-	files, _ := filepath.Glob(filepath.Join(client.Dirs.Cache, "bundle", "current-*"))
+	files, _ := filepath.Glob(filepath.Join(client.Dirs.Cache, "bundle", "chosen-*"))
 	for _, dir := range []string{filepath.Dir(bundle.Kernel), filepath.Dir(bundle.Initrd), client.Dirs.Simulator()} {
 		more, _ := filepath.Glob(filepath.Join(dir, "*"))
 		files = append(files, more...)

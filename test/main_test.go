@@ -9,6 +9,8 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/cloister/cloister/launcher/bundle/bundletest"
 )
 
 // binDir holds the programs under test, built as "make build" builds them.
@@ -29,6 +31,9 @@ func buildAndRun(m *testing.M) (status int, err error) {
 	}
 	defer func() { _ = os.RemoveAll(binDir) }()
 	if err := goBuild(binDir+string(filepath.Separator), "../cmd/..."); err != nil {
+		return 0, err
+	}
+	if err := os.Setenv("CLOISTER_DEBIAN_SNAPSHOT", bundletest.Snapshot()); err != nil {
 		return 0, err
 	}
 	return m.Run(), nil

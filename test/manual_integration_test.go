@@ -59,6 +59,7 @@ var runElsewhere = map[string]string{
 	"docs/bundle.md":       "TestIntegrationRelease rebuilds a bundle from saved packages",
 	"docs/checks.md":       "it asks Intel, and runs a benchmark",
 	"docs/contributing.md": "it runs this suite",
+	"docs/disk-space.md":   "TestPrune has a cache of its own",
 	"docs/fuzzing.md":      "it runs this suite",
 	"docs/images.md":       "TestImageFromARegistry has a registry of its own",
 	"docs/installing.md":   "TestIntegrationRelease makes and installs a release",

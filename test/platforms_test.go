@@ -46,13 +46,13 @@ func platformScripts(t *testing.T, env ...string) testscript.Params {
 		e.Vars = append(append(e.Vars, env...), "REPO="+repo)
 		return setup(e)
 	}
-	params.Condition = func(string) (bool, error) { return host.Hardware() != "", nil } // [hardware]
 	return params
 }
 
 // Here the measurements are OVMF's and the kernel's, and the signature is swtpm's.
 func TestOVMFMeasuresAChangedInitrd(t *testing.T) {
 	needVM(t)
+	needFirmware(t, attest.TPM)
 	t.Parallel()
 	var booted host.Spec
 	var evidence []byte
@@ -124,6 +124,7 @@ func TestAGuestWithoutItsPlatformStops(t *testing.T) {
 
 func TestAKilledRunLeavesNoTPM(t *testing.T) {
 	needVM(t)
+	needFirmware(t, attest.TPM)
 	t.Parallel()
 	temp := t.TempDir()
 	cmd := runCommand(t)
@@ -173,6 +174,7 @@ func (*reportOnly) Dial() (net.Conn, error) {
 
 func TestARunOnHardwareAsksForCollateral(t *testing.T) {
 	needVM(t)
+	needFirmware(t, attest.SNP)
 	var asked atomic.Bool
 	mirror := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		asked.CompareAndSwap(false, strings.HasPrefix(r.URL.Path, "/vcek/v1/Milan/c100"))

@@ -327,6 +327,7 @@ func TestARunnerRelaysOnlyCiphertext(t *testing.T) {
 // The owner has never seen the root of the runner's TPMs, and has no policy.
 func TestARunnersTPMAndADetachedRun(t *testing.T) {
 	needVM(t)
+	needFirmware(t, "tpm")
 	t.Parallel()
 	r := startRunner(t, "--platform", "tpm")
 	if out, _ := r.run(t, r.address, "--simulate", "true").CombinedOutput(); !bytes.Contains(out, []byte(`does not offer the platform "sim-snp"`)) {

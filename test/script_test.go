@@ -2,13 +2,19 @@ package test
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"testing"
 
 	"github.com/rogpeppe/go-internal/testscript"
+
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/launcher/bundle/bundletest"
+	"github.com/cloister/cloister/launcher/host"
 )
 
 // TestScript runs the scripts that need no VM.
@@ -23,7 +29,23 @@ func scriptParams(t *testing.T, dir string) testscript.Params {
 		Setup: func(env *testscript.Env) error {
 			env.Setenv("PATH", binDir+string(filepath.ListSeparator)+os.Getenv("PATH"))
 			env.Setenv("CLOISTER_HOME", sharedHome(t))
+			env.Setenv("CLOISTER_DEBIAN_SNAPSHOT", bundletest.Snapshot())
 			return nil
+		},
+		// [hardware] is this machine's, and [firmware:PLATFORM] holds until Debian drops it.
+		Condition: func(name string) (bool, error) {
+			if name == "hardware" {
+				return host.Hardware() != "", nil
+			}
+			platform, ok := strings.CutPrefix(name, "firmware:")
+			if !ok {
+				return false, fmt.Errorf("unknown condition %q", name)
+			}
+			_, err := bundletest.Open(t.Context(), sharedBundle(t, attest.Platform(platform)))
+			if errors.Is(err, bundletest.ErrNoFirmware) {
+				return false, nil
+			}
+			return true, err
 		},
 		Cmds: map[string]func(*testscript.TestScript, bool, []string){
 			"status": cmdStatus,

@@ -12,6 +12,10 @@ import (
 	"testing"
 
 	"github.com/rogpeppe/go-internal/testscript"
+
+	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/launcher/bundle"
+	"github.com/cloister/cloister/launcher/bundle/bundletest"
 )
 
 // platformFlags select what the suite runs on. With CLOISTER_TEST_FLAGS the same
@@ -33,14 +37,29 @@ var firstRun struct {
 	err    error
 }
 
-// needVM makes one run before any test's, which builds the bundle and settles the
-// accelerator.
+func sharedBundle(tb testing.TB, platform attest.Platform) bundle.Options {
+	return bundle.Options{Dir: filepath.Join(sharedHome(tb), "cache", "bundle"), Agent: filepath.Join(binDir, "cloister-guest"), Platform: string(platform)}
+}
+
+// needFirmware skips the test if Debian has dropped that of a platform.
+func needFirmware(tb testing.TB, platforms ...attest.Platform) {
+	tb.Helper()
+	for _, platform := range platforms {
+		bundletest.Need(tb, sharedBundle(tb, platform))
+	}
+}
+
+// needVM builds the bundle, and makes one run before any test's, which settles the accelerator.
 func needVM(tb testing.TB) {
 	tb.Helper()
 	if testing.Short() {
 		tb.Skip("boots a VM")
 	}
-	firstRun.Do(func() { firstRun.output, firstRun.err = runCommand(tb, "true").CombinedOutput() })
+	firstRun.Do(func() {
+		if _, firstRun.err = bundletest.Open(tb.Context(), sharedBundle(tb, "")); firstRun.err == nil {
+			firstRun.output, firstRun.err = runCommand(tb, "true").CombinedOutput()
+		}
+	})
 	if firstRun.err != nil {
 		tb.Fatalf("the first run failed: %v\n%s", firstRun.err, firstRun.output)
 	}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"slices"
@@ -12,13 +13,14 @@ import (
 )
 
 func doctorCommand() *cobra.Command {
-	var asJSON bool
+	var asJSON, ask bool
 	var boot bootFlags
 	cmd := &cobra.Command{
 		Use:   "doctor [CAPABILITY...]",
 		Short: "Say what this machine can run, and what it lacks for the rest",
 		Long: `Say what this machine can run and, for each thing that it cannot, the missing piece and its cure.
-Without --boot, no VM is started and no network is used.
+Say too whether an update of the guest bundle is due. Without --boot or --check-updates, no VM is started
+and no network is used.
 
 Given capabilities, it reports only on those, and exits 1 if any is unavailable. They are the
 platforms; kvm, vsock, firecracker and jailer; and the layers that confine the VMM: unprivileged,
@@ -40,10 +42,14 @@ its own and accepts no job. The default is this machine's hardware, or else sim-
 			if d.Capabilities, err = only(d.Capabilities, wanted); err != nil {
 				return err
 			}
-			if asJSON {
-				err = writeJSON(cmd.OutOrStdout(), d)
+			report := doctorReport{Diagnosis: d}
+			if len(wanted) == 0 || ask {
+				report.Bundles, err = newClient().BundleStatus(cmd.Context(), ask)
+			}
+			if progress.Clear(); asJSON {
+				err = errors.Join(writeJSON(cmd.OutOrStdout(), report), err)
 			} else {
-				err = writeDiagnosis(cmd.OutOrStdout(), d)
+				err = errors.Join(writeDiagnosis(cmd.OutOrStdout(), d), writeBundles(cmd.OutOrStdout(), report.Bundles), err)
 			}
 			if err == nil && len(wanted) > 0 && slices.ContainsFunc(d.Capabilities, func(c host.Capability) bool { return !c.Available }) {
 				return &exitError{status: 1}
@@ -52,6 +58,7 @@ its own and accepts no job. The default is this machine's hardware, or else sim-
 		},
 	}
 	cmd.Flags().BoolVar(&asJSON, "json", false, "write JSON")
+	cmd.Flags().BoolVar(&ask, "check-updates", false, "ask Debian's mirror for newer packages than the guest's, and do not go by their age")
 	boot.add(cmd.Flags())
 	return cmd
 }

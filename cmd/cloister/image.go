@@ -80,10 +80,11 @@ func imageListCommand() *cobra.Command {
 }
 
 type listedImage struct {
-	Name     string    `json:"name"`
-	RootHash string    `json:"root_hash"`
-	Size     int64     `json:"size_bytes"`
-	Added    time.Time `json:"added"`
+	Name       string    `json:"name"`
+	FormerName string    `json:"former_name,omitempty"`
+	RootHash   string    `json:"root_hash"`
+	Size       int64     `json:"size_bytes"`
+	Added      time.Time `json:"added"`
 }
 
 func listImages(cmd *cobra.Command, store *image.Store, asJSON bool) error {
@@ -94,14 +95,18 @@ func listImages(cmd *cobra.Command, store *image.Store, asJSON bool) error {
 	if asJSON {
 		listed := make([]listedImage, len(entries))
 		for i, e := range entries {
-			listed[i] = listedImage{e.Name, e.RootHash.String(), e.Size, e.Added}
+			listed[i] = listedImage{e.Name, e.FormerName, e.RootHash.String(), e.Size, e.Added}
 		}
 		return writeJSON(cmd.OutOrStdout(), listed)
 	}
 	table := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 2, ' ', 0)
 	_, _ = fmt.Fprintln(table, "NAME\tROOT HASH\tSIZE\tADDED")
 	for _, e := range entries {
-		_, _ = fmt.Fprintf(table, "%s\t%s\t%dM\t%s\n", printable(cmp.Or(e.Name, "(built)")), e.RootHash, e.Size>>20+1, e.Added.Format("2006-01-02"))
+		name := cmp.Or(e.Name, "(built)")
+		if e.FormerName != "" {
+			name = "(none)"
+		}
+		_, _ = fmt.Fprintf(table, "%s\t%s\t%dM\t%s\n", printable(name), e.RootHash, e.Size>>20+1, e.Added.Format("2006-01-02"))
 	}
 	return table.Flush()
 }

@@ -45,6 +45,7 @@ func rootCommand() *cobra.Command {
 		doctorCommand(),
 		measureCommand(),
 		imageCommand(),
+		pruneCommand(),
 		verifyCommand(),
 		inspectCommand(),
 		policyCommand(),

@@ -11,7 +11,7 @@ import (
 type setupFlags struct {
 	kernel, lock, packages, platform, firmware string
 	release                                    releaseFlags
-	json                                       bool
+	json, update, pinned                       bool
 }
 
 func setupCommand() *cobra.Command {
@@ -20,10 +20,14 @@ func setupCommand() *cobra.Command {
 		Use:   "setup",
 		Short: "Build, update or repair the guest bundle",
 		Long: `Build the firmware, kernel, initrd and default image from Debian's signed packages.
-"cloister run" does that on first use. Run setup again to take Debian's updates, or to repair the cache.
+"cloister run" does that on first use. Run setup again to check and repair the cache.
+
+The packages are those that this release pins, so every machine gets the same measurement. --update, --lock
+and --release choose others for this machine, until --pinned or a release with other pins.
 
 With --release it installs the bundle that a publisher built and signed, on any system and with no network.`,
 		Example: `  cloister setup
+  cloister setup --update
   cloister setup --kernel slim
   cloister setup --lock bundle.lock --packages debs
   cloister setup --release downloads --release-key publisher.pub`,
@@ -32,8 +36,10 @@ With --release it installs the bundle that a publisher built and signed, on any 
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&f.kernel, "kernel", "", "`KIND` of kernel: stock, or slim, which is hardened and takes minutes to compile (default: slim for snp and tdx, else stock)")
+	flags.BoolVar(&f.update, "update", false, "move to Debian's current packages, which may change the measurement")
+	flags.BoolVar(&f.pinned, "pinned", false, "go back to the packages that this release pins")
 	flags.StringVar(&f.lock, "lock", "", "rebuild exactly the bundle that the lock `FILE` records")
-	flags.StringVar(&f.packages, "packages", "", "save the packages in `DIR`; with --lock, read them from there")
+	flags.StringVar(&f.packages, "packages", "", "take packages from `DIR`, and without --lock save them there")
 	flags.StringVar(&f.platform, "platform", "", "also fetch the firmware of `PLATFORM`: snp, tdx or tpm")
 	flags.StringVar(&f.firmware, "firmware", "", "take that firmware from `FILE`, which may also be its Debian package")
 	flags.BoolVar(&f.json, "json", false, "print JSON")
@@ -47,10 +53,16 @@ func (f *setupFlags) run(cmd *cobra.Command, _ []string) error {
 		return asRefusedRelease(err, statusRefused)
 	}
 	if progress.Clear(); f.json {
-		return writeJSON(cmd.OutOrStdout(), map[string]string{"kernel": b.KernelVersion, "root_hash": b.Image.RootHash.String(), "lock_file": b.LockFile})
+		return writeJSON(cmd.OutOrStdout(), map[string]string{"kernel": b.KernelVersion, "root_hash": b.Image.RootHash.String(), "lock_file": b.LockFile, "source": string(b.Source)})
 	}
-	_, err = fmt.Fprintf(cmd.OutOrStdout(), "kernel     %s\nroot hash  %s\nlock file  %s\n", b.KernelVersion, b.Image.RootHash, b.LockFile)
+	_, err = fmt.Fprintf(cmd.OutOrStdout(), "kernel     %s\nroot hash  %s\nlock file  %s\npackages   %s\n", b.KernelVersion, b.Image.RootHash, b.LockFile, sources[b.Source])
 	return err
+}
+
+var sources = map[bundle.Source]string{
+	bundle.Pinned:     "pinned by this release",
+	bundle.Chosen:     "chosen on this machine, and not this release's",
+	bundle.Substitute: "a substitute for simulated runs, since this release's could not be had",
 }
 
 func (f *setupFlags) setup(cmd *cobra.Command) (*bundle.Bundle, error) {
@@ -58,10 +70,13 @@ func (f *setupFlags) setup(cmd *cobra.Command) (*bundle.Bundle, error) {
 	if err != nil {
 		return nil, err
 	}
-	for _, name := range []string{"lock", "packages", "firmware"} {
+	for _, name := range []string{"lock", "packages", "firmware", "update", "pinned"} {
 		if cmd.Flags().Changed(name) && cmd.Flags().Changed("release") {
 			return nil, fmt.Errorf("--%s is for building a bundle, and --release installs one that is built", name)
 		}
+	}
+	if err := refuseEmptyFlags(cmd.Flags(), "lock"); err != nil {
+		return nil, err
 	}
 	client := newClient()
 	if client.Kernel = f.kernel; !progress.Live() {
@@ -77,6 +92,7 @@ func (f *setupFlags) setup(cmd *cobra.Command) (*bundle.Bundle, error) {
 		return nil, err
 	}
 	options.Lock, options.Packages, options.Firmware = f.lock, f.packages, f.firmware
+	options.Update, options.Pinned = f.update, f.pinned
 	// A lock file names its own kernel.
 	if f.lock != "" {
 		options.Kernel = f.kernel

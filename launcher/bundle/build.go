@@ -53,6 +53,12 @@ func (b *builder) build(ctx context.Context, plan lock, accept func(lock) error)
 			return lock{}, err
 		}
 	}
+	// Only a damaged record hides a folder from those who look for its packages.
+	if _, err := os.Stat(b.debianDir(l)); err == nil && accept == nil {
+		if damage := b.checkDebian(l, debian.Blob.Check); damage != nil {
+			b.Warn(fmt.Sprintf("repairing the guest bundle: %v", damage))
+		}
+	}
 	if _, err := put(out, recordName, l.encode()); err != nil {
 		return lock{}, err
 	}
@@ -137,7 +143,7 @@ func (b *builder) buildImage(ctx context.Context, out, scratch string, l *lock, 
 
 // addAgent completes a Debian part with an initrd. It makes the initrd even if
 // the cache has one, which costs little more than checking it.
-func (b *builder) addAgent(l lock, a *agent, pinned *lock) (*Bundle, error) {
+func (b *builder) addAgent(l lock, a *agent, exact *lock) (*Bundle, error) {
 	modules := filepath.Join(b.debianDir(l), modulesName)
 	base, err := os.ReadFile(modules)
 	if err != nil {
@@ -159,8 +165,8 @@ func (b *builder) addAgent(l lock, a *agent, pinned *lock) (*Bundle, error) {
 		return nil, err
 	}
 	l.Agent, l.Digests.InitrdSHA256, l.Digests.InitrdSHA384 = a.Blob, d.InitrdSHA256, d.InitrdSHA384
-	if pinned != nil {
-		if err := pinned.difference(l); err != nil {
+	if exact != nil {
+		if err := exact.difference(l); err != nil {
 			return nil, err
 		}
 	}

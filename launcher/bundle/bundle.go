@@ -39,11 +39,20 @@ type Options struct {
 	// that of its security archive. It defaults to $CLOISTER_DEBIAN_MIRROR, then
 	// to https://deb.debian.org/debian.
 	Mirror string
+	// Snapshot is the URL of the archive that has the packages which the mirror has dropped.
+	// It defaults to $CLOISTER_DEBIAN_SNAPSHOT, then to https://snapshot.debian.org.
+	// With "off" none is asked.
+	Snapshot string
+
+	// Update makes Setup move to Debian's current packages, and Pinned back to this
+	// release's. Like a Lock given to Setup, either holds for every later Open, and
+	// takes no substitute.
+	Update, Pinned bool
 	// Lock is the path of a bundle's lock file. If it is set, the result is that
 	// very bundle or an error.
 	Lock string
-	// Packages is a folder of saved packages. With Lock they are used in place
-	// of the mirror's. Without, Setup saves the bundle's packages there.
+	// Packages is a folder of saved packages. They are used in place of the
+	// mirror's. Without Lock, Setup also saves the bundle's packages there.
 	Packages string
 
 	// Progress and Warn may be nil. They are called by one goroutine at a time.
@@ -53,8 +62,8 @@ type Options struct {
 }
 
 // Bundle is a set of files in the cache. They never change, but once the bundle
-// is superseded they may go an hour after it was last opened. A long-lived
-// program should therefore call Open for each VM.
+// is superseded they may be pruned. A long-lived program should therefore call Open
+// for each VM.
 type Bundle struct {
 	// Firmware is that of the simulated platforms. Boot names the others'.
 	Firmware, Kernel, Initrd string
@@ -66,6 +75,8 @@ type Bundle struct {
 	KernelVersion string
 	// KernelKind is [Stock] or [Slim].
 	KernelKind string
+	// Source says whether its packages are this release's.
+	Source Source
 
 	record lock
 	// ovmf is the firmware of Options.Platform, if that has its own.
@@ -74,6 +85,9 @@ type Bundle struct {
 
 // Open returns the cached bundle, and builds it on first use. With one in the
 // cache it uses no network and no lock, and checks the files' sizes only.
+//
+// Its packages are this release's pinned ones, unless Setup has chosen others. If those
+// cannot be had and the platform is not confidential, it takes others, and warns each time.
 func Open(ctx context.Context, o Options) (*Bundle, error) {
 	s, err := newStore(o)
 	if err != nil {
@@ -98,9 +112,8 @@ func Cached(o Options) (*Bundle, error) {
 	return b, s.CheckAgent(b.record.Agent.SHA256)
 }
 
-// Setup is Open, but it also hashes every file, repairs damage, and moves to
-// newer packages if Debian has any. If the mirror cannot be reached and the cache
-// has a bundle, it warns and keeps that one.
+// Setup is Open, but it also hashes every file, repairs damage, tries again for pinned
+// packages that could not be had, and records a choice of others.
 func Setup(ctx context.Context, o Options) (*Bundle, error) {
 	s, err := newStore(o)
 	if err != nil {

@@ -21,6 +21,7 @@ import (
 func TestOpenBuildsOnce(t *testing.T) {
 	f := newFixture(t)
 	f.update("6.12.10", published)
+	f.pin()
 	finished := map[string]bool{}
 	f.Progress = func(what string, done, total int64) { finished[what] = done == total }
 	b := f.open()
@@ -30,7 +31,7 @@ func TestOpenBuildsOnce(t *testing.T) {
 	if !bytes.Contains(readFile(t, b.Initrd), readFile(t, f.Agent)) {
 		t.Error("the initrd lacks the agent")
 	}
-	if !finished["Fetching Debian's packages"] || !finished["Reading Debian's package index"] {
+	if !finished["Fetching Debian's packages"] {
 		t.Errorf("progress = %v", finished)
 	}
 
@@ -187,15 +188,17 @@ func TestUntrustedMirror(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			f := newFixture(t)
 			c.spoil(f)
-			f.wantRefusal(c.reasons...)
+			f.updating().wantRefusal(c.reasons...)
 		})
 	}
 }
 
 func TestOnlyDebiansKeysAreTrusted(t *testing.T) {
 	f := newFixture(t)
+	// The mirror has none of the real pins, so this looks for a substitute.
 	_, err := Open(t.Context(), f.Options)
 	wantError(t, err, "signature is not Debian's")
+	f.Update = true
 	_, err = Setup(t.Context(), f.Options)
 	wantError(t, err, "signature is not Debian's")
 }
@@ -215,8 +218,11 @@ func TestLaggingMirror(t *testing.T) {
 	f := newFixture(t)
 	f.mirror.Change("trixie/main/binary-amd64/by-hash", func([]byte) []byte { return nil })
 	f.update("6.12.2", time.Date(2025, 1, 1, 0, 0, 0, 0, time.UTC))
+	f.pins.Releases = nil
+	f.updating().wantRefusal("trixie-security expired on 2025-01-08")
+	f.lose("linux-image-6.12.1")
 	b := f.open()
-	f.wantWarnings("trixie-security expired on 2025-01-08")
+	f.wantWarnings("trixie-security expired on 2025-01-08", "not on the mirror", "could not be had")
 	if !bytes.Contains(readFile(t, b.LockFile), []byte(`"valid_until": "2025-01-08T00:00:00Z"`)) {
 		t.Error("the lock file lacks the date")
 	}

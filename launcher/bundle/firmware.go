@@ -88,7 +88,7 @@ func (s *store) install(ctx context.Context, o ovmf, source string) error {
 	if source == "" {
 		source = b.archive.Path(o.Package)
 		err := b.archive.Fetch(ctx, []debian.Package{o.Package}, func(context.Context, debian.Package) error { return nil })
-		if _, unavailable := errors.AsType[*debian.UnavailableError](err); unavailable {
+		if isUnavailable(err) {
 			return fmt.Errorf("firmware for %s: %w\nwith a copy of that package or of its %s, run \"cloister setup --platform %s --firmware FILE\"",
 				s.Platform, err, filepath.Base(o.Member), s.Platform)
 		} else if err != nil {

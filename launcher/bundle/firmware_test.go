@@ -84,6 +84,15 @@ func TestFirmwareIsAcceptedByHashAlone(t *testing.T) {
 	f.wantRefusal("only for the platform snp, tdx or tpm")
 }
 
+func TestDroppedFirmwareComesFromTheSnapshotArchive(t *testing.T) {
+	f, _ := newFirmwareFixture(t)
+	f.mirror.Drop("ovmf", "1")
+	wantFirmware(t, f.open())
+	f.mirror.Change("/snapshot/file/", flipBit)
+	_, err := f.elsewhere().store().open(t.Context())
+	wantError(t, err, "snapshot archive", "expected SHA-256", "--firmware FILE")
+}
+
 func TestSavedPackagesIncludeFirmware(t *testing.T) {
 	f, _ := newFirmwareFixture(t)
 	f.open()

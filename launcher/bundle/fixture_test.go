@@ -29,6 +29,7 @@ type fixture struct {
 	// ovmf, if set, replaces the recipe's platform firmware.
 	ovmf   map[string]ovmf
 	system string
+	pins   pins
 }
 
 var published = time.Now().Add(-time.Hour)
@@ -41,7 +42,7 @@ func newFixture(t testing.TB) *fixture {
 		t.Parallel()
 	}
 	f := &fixture{t: t, mirror: debiantest.NewMirror(t)}
-	f.Options = Options{Dir: filepath.Join(t.TempDir(), "the cache"), Agent: writeAgent(t, "one"), Mirror: f.mirror.URL}
+	f.Options = Options{Dir: filepath.Join(t.TempDir(), "the cache"), Agent: writeAgent(t, "one"), Mirror: f.mirror.URL, Snapshot: f.mirror.URL + "/snapshot"}
 	packages := append(kernelPackages(t, "6.12.1"),
 		debiantest.Package{Name: trixie.FirmwarePackage, Version: "1", Files: map[string]string{trixie.FirmwareFile: strings.Repeat("BIOS", 2048)}})
 	for _, name := range trixie.ImagePackages {
@@ -55,7 +56,28 @@ func newFixture(t testing.TB) *fixture {
 		f.mirror.Publish(suite, published, packages...)
 		packages = nil
 	}
+	f.pin()
 	return f
+}
+
+// pin makes a release of what the mirror has now.
+func (f *fixture) pin() {
+	f.t.Helper()
+	s := f.store()
+	s.recipe.SlimKernel = ""
+	var err error
+	// Not every mirror has the slim kernel's source.
+	if f.pins, err = s.currentPins(f.t.Context()); f.pins.Stock.Image == nil {
+		must(f.t, err)
+	}
+	f.mirror.Requests()
+}
+
+// updating returns a fixture with the same cache, whose setup takes current packages.
+func (f *fixture) updating() *fixture {
+	g := *f
+	g.Update, g.warnings = true, nil
+	return &g
 }
 
 func kernelPackages(t testing.TB, version string) []debiantest.Package {
@@ -110,7 +132,7 @@ func damage(t testing.TB, path string) {
 
 // elsewhere returns a fixture with the same mirror and agent, and an empty cache.
 func (f *fixture) elsewhere() *fixture {
-	g := &fixture{Options: f.Options, t: f.t, mirror: f.mirror, ovmf: f.ovmf}
+	g := &fixture{Options: f.Options, t: f.t, mirror: f.mirror, ovmf: f.ovmf, pins: f.pins}
 	g.Dir = f.t.TempDir()
 	return g
 }
@@ -122,6 +144,7 @@ func (f *fixture) store() *store {
 	if f.ovmf != nil {
 		s.recipe.PlatformFirmware = f.ovmf
 	}
+	s.pins = f.pins
 	s.keys = openpgp.EntityList{f.mirror.Key}
 	s.Warn = func(message string) { f.warnings = append(f.warnings, message) }
 	return s

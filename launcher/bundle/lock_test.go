@@ -21,7 +21,7 @@ func TestLockRebuildsFromTheMirror(t *testing.T) {
 	f.update("6.12.2", published)
 
 	g := f.elsewhere()
-	latest := g.open()
+	latest := g.updating().setup()
 	// As a Windows editor would save it.
 	saved, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().Bytes(bytes.ReplaceAll(readFile(t, original.LockFile), []byte("\n"), []byte("\r\n")))
 	must(t, err)
@@ -42,9 +42,9 @@ func TestLockRebuildsFromTheMirror(t *testing.T) {
 
 func TestLockRebuildsFromSavedPackages(t *testing.T) {
 	f := newFixture(t)
-	f.open()
+	f.pins = pins{} // so that only the saved index vouches for a package
 	f.Packages = filepath.Join(t.TempDir(), "saved")
-	original := f.setup()
+	original := f.updating().setup()
 	f.Lock = original.LockFile
 	f.mirror.Close()
 	one := func(pattern string) string {

@@ -78,10 +78,11 @@ func (s *store) installRelease(ctx context.Context, r *Release) (_ *Bundle, err 
 	if err != nil {
 		return nil, err
 	}
-	if err := point(s.currentFile(), s.debianDir(want)); err != nil {
+	if err := s.writeNote(Chosen, want); err != nil {
 		return nil, err
 	}
-	s.prune(bundle)
+	bundle.Source = s.sourceOf(want, want)
+	s.expire(bundle)
 	return bundle, nil
 }
 

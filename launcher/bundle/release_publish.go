@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"maps"
 	"os"
@@ -60,16 +61,24 @@ func Publish(ctx context.Context, dir, version string, date time.Time, guests ..
 func publishRelease(ctx context.Context, dir string, r releaseRecord, stores ...*store) error {
 	r.Format, r.Guests = releaseFormat, map[string]guestRecord{}
 	for _, s := range stores {
+		// Nothing that the publisher's cache has seen may show in a release.
+		s.Pinned = s.Lock == ""
 		b, err := s.setup(ctx)
-		if err != nil {
+		if s.Pinned && errors.Is(err, debian.ErrDropped) {
+			return fmt.Errorf("%w\n\"make pins\" pins Debian's current packages", err)
+		} else if err != nil {
 			return err
+		}
+		published := b.record
+		if s.Pinned {
+			published.Releases = s.pins.Releases
 		}
 		base := "cloister_" + strings.TrimPrefix(r.Version, "v") + "_guest-" + b.KernelKind
 		g := guestRecord{Archive: base + ".tar.zst", Lock: base + ".lock", ImageRootHash: b.Image.RootHash, ImageBlocks: b.Image.Blocks}
 		if g.References, err = s.references(ctx, b); err != nil {
 			return err
 		}
-		if _, err := put(dir, g.Lock, b.record.encode()); err != nil {
+		if _, err := put(dir, g.Lock, published.encode()); err != nil {
 			return err
 		}
 		if err := s.writeArchive(filepath.Join(dir, g.Archive), b.record); err != nil {

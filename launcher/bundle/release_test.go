@@ -79,7 +79,7 @@ func TestAReleaseServesASystemThatCannotBuild(t *testing.T) {
 		_, err = f.store().installRelease(t.Context(), r)
 		must(t, err)
 		f.setup()
-		f.wantWarnings("keeping the guest bundle as it is")
+		f.wantWarnings()
 		if asked := p.mirror.Requests(); len(asked) > 0 {
 			t.Errorf("asked the mirror for %v", asked)
 		}

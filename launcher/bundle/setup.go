@@ -8,10 +8,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"syscall"
-	"time"
 
 	"github.com/cloister/cloister/launcher/bundle/internal/debian"
 	"github.com/cloister/cloister/launcher/internal/cache"
@@ -36,6 +34,7 @@ func (s *store) open(ctx context.Context) (*Bundle, error) {
 		}
 	}
 	b.ovmf = ovmf
+	s.warnOfSubstitute(b)
 	return b, nil
 }
 
@@ -49,17 +48,22 @@ func (s *store) setup(ctx context.Context) (*Bundle, error) {
 		return nil, err
 	}
 	b.ovmf = ovmf
+	s.warnOfSubstitute(b)
 	return b, s.outer().withCure(s.outer().exchangeFirmware(ctx))
 }
 
 // ready returns the bundle if the cache has it whole.
 func (s *store) ready() *Bundle {
-	record, err := s.current()
-	if s.Lock != "" {
-		record, err = readLock(s.Lock)
-	}
+	want, err := s.asked()
 	stamp, stampErr := agentStamp(s.Agent)
-	if err != nil || stampErr != nil || record.Recipe != s.recipe.id() {
+	if err != nil || stampErr != nil || want.Recipe != s.recipe.id() {
+		return nil
+	}
+	record, found := want, true
+	if s.Lock == "" {
+		record, found = s.inUse(want)
+	}
+	if !found {
 		return nil
 	}
 	dir, err := follow(filepath.Join(s.debianDir(record), stampPrefix+stamp))
@@ -78,7 +82,16 @@ func (s *store) ready() *Bundle {
 	if unstamped {
 		s.noteStamp(dir, stamp)
 	}
+	b.Source = s.sourceOf(record, want)
 	return b
+}
+
+// asked returns Options.Lock, or else the plan that this machine wants.
+func (s *store) asked() (lock, error) {
+	if s.Lock != "" {
+		return readLock(s.Lock)
+	}
+	return s.wanted()
 }
 
 // noteStamp spares the next Open from hashing the agent. It needs no lock, and
@@ -96,8 +109,8 @@ type builder struct {
 	indexes []string // the files of a fresh index that lists the bundle's packages
 }
 
-// update builds whatever is missing. If thorough, it hashes what is there and
-// looks for newer packages.
+// update builds whatever is missing. If thorough, as for Setup, it hashes what is
+// there, tries again for packages that have a substitute, and records a choice.
 func (s *store) update(ctx context.Context, thorough bool) (_ *Bundle, err error) {
 	defer func() { err = s.withCure(err) }()
 	agent, err := readAgent(s.Agent)
@@ -107,7 +120,7 @@ func (s *store) update(ctx context.Context, thorough bool) (_ *Bundle, err error
 	if err := s.CheckAgent(agent.SHA256); err != nil {
 		return nil, err
 	}
-	pinned, err := s.pinned(agent)
+	exact, err := s.exact(agent)
 	if err != nil {
 		return nil, err
 	}
@@ -117,27 +130,45 @@ func (s *store) update(ctx context.Context, thorough bool) (_ *Bundle, err error
 	}
 	defer release()
 
-	var record lock
-	if pinned != nil {
-		record, err = pinned.debianPart(), b.reproduce(ctx, pinned.debianPart())
-	} else {
-		record, err = b.refresh(ctx, thorough)
-	}
-	if err != nil {
-		return nil, err
-	}
-	bundle, err := b.addAgent(record, agent, pinned)
-	if err != nil {
-		return nil, err
-	}
-	if pinned == nil || thorough {
-		if err := point(s.currentFile(), s.debianDir(record)); err != nil {
-			return nil, err
+	var want, record lock
+	switch {
+	case exact != nil:
+		want, record, err = *exact, exact.debianPart(), b.reproduce(ctx, exact.debianPart())
+	case thorough:
+		if want, err = b.choose(ctx); err == nil {
+			record, err = b.obtain(ctx, want)
 		}
-		b.archive.Prune(record.Packages.all(), b.indexes)
+	default:
+		if want, err = s.wanted(); err == nil {
+			record, err = b.obtainForRun(ctx, want)
+		}
 	}
-	s.prune(bundle)
-	if s.Packages != "" && pinned == nil && thorough {
+	unasked := exact == nil && !s.Update && !s.Pinned
+	if unasked && isUnavailable(err) && s.maySubstitute(want) {
+		record, err = b.substitute(ctx, err, thorough)
+	}
+	if unasked && errors.Is(err, debian.ErrDropped) {
+		return nil, fmt.Errorf("%w\n\"%s --update\" takes Debian's current packages instead, which may change the measurement", err, want.Packages.setupCommand())
+	} else if err != nil {
+		return nil, err
+	}
+	bundle, err := b.addAgent(record, agent, exact)
+	if err != nil {
+		return nil, err
+	}
+	bundle.Source = s.sourceOf(record, want)
+	if err := s.record(thorough, want, record, bundle.Source); err != nil {
+		return nil, err
+	}
+	if exact == nil || thorough {
+		var packages []debian.Package
+		for _, plan := range s.needed() {
+			packages = append(packages, plan.Packages.all()...)
+		}
+		b.archive.Prune(packages, b.indexes)
+	}
+	s.expire(bundle)
+	if s.Packages != "" && exact == nil && thorough {
 		if err := b.savePackages(ctx, record); err != nil {
 			return nil, fmt.Errorf("save the packages in %s: %w", s.Packages, err)
 		}
@@ -145,8 +176,24 @@ func (s *store) update(ctx context.Context, thorough bool) (_ *Bundle, err error
 	return bundle, nil
 }
 
-// pinned reads Options.Lock, and refuses at once a lock that cannot be met.
-func (s *store) pinned(a *agent) (*lock, error) {
+// record brings the notes up to date, once the bundle is whole.
+func (s *store) record(thorough bool, want, used lock, source Source) (err error) {
+	switch {
+	case thorough && s.Pinned:
+		err = s.removeNote(Chosen)
+	case thorough && (s.Update || s.Lock != ""):
+		// An update that finds the same packages still shows them to be current.
+		used.Releases = want.Releases
+		err = s.writeNote(Chosen, used)
+	}
+	if err == nil && (source == Pinned || source == Chosen && thorough) {
+		err = s.removeNote(Substitute)
+	}
+	return err
+}
+
+// exact reads Options.Lock, and refuses at once a lock that cannot be met.
+func (s *store) exact(a *agent) (*lock, error) {
 	if s.Lock == "" {
 		return nil, nil
 	}
@@ -163,84 +210,75 @@ func (s *store) pinned(a *agent) (*lock, error) {
 	return &l, nil
 }
 
-func (s *store) newBuilder(ctx context.Context) (b *builder, release func(), err error) {
-	archive, err := debian.NewArchive(filepath.Join(s.Dir, "packages"), s.Mirror, s.Progress)
+func (s *store) newArchive(dir string) (*debian.Archive, error) {
+	archive, err := debian.NewArchive(dir, s.Mirror, s.Progress)
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
-	if s.keys != nil {
+	if archive.Snapshot = s.Snapshot; s.keys != nil {
 		archive.Keys = s.keys
 	}
-	unlock, err := cache.Lock(ctx, filepath.Join(s.Dir, "lock"), func() { s.Progress("Waiting for another setup", 0, 0) })
+	return archive, nil
+}
+
+func (s *store) newBuilder(ctx context.Context) (b *builder, release func(), err error) {
+	archive, err := s.newArchive(filepath.Join(s.Dir, packagesName))
 	if err != nil {
 		return nil, nil, err
 	}
-	_ = cache.Sweep(s.Dir) // leftovers are in nobody's way
+	unlock, err := s.lock(ctx)
+	if err != nil {
+		return nil, nil, err
+	}
 	return &builder{store: s, archive: archive}, func() { archive.Mirror.Close(); unlock() }, nil
 }
 
-// refresh returns the Debian part to use, whole and in the cache.
-func (b *builder) refresh(ctx context.Context, thorough bool) (lock, error) {
-	old, err := b.current()
-	have := err == nil
-	if !have && !errors.Is(err, fs.ErrNotExist) {
-		b.Warn(fmt.Sprintf("building the guest bundle anew: %v", err))
+func (s *store) lock(ctx context.Context) (unlock func(), err error) {
+	if unlock, err = cache.Lock(ctx, filepath.Join(s.Dir, "lock"), func() { s.Progress("Waiting for another setup", 0, 0) }); err == nil {
+		_ = cache.Sweep(s.Dir) // leftovers are in nobody's way
 	}
-	if have && !thorough {
-		// Only Setup changes the measurement: Open mends with the same packages.
-		if cmp.Or(b.checkDebian(old, debian.Blob.Present), old.Modules.Check(filepath.Join(b.debianDir(old), modulesName))) == nil {
-			return old, nil
-		}
-		if err := b.reproduce(ctx, old); err != nil {
-			return lock{}, fmt.Errorf("the guest bundle is damaged (%q can replace it with newer packages): %w", old.Packages.setupCommand(), err)
-		}
-		return old, nil
-	}
-
-	if err := b.canBuild(); err != nil && have {
-		return old, b.keep(ctx, old, err)
-	} else if err != nil {
-		return lock{}, err
-	}
-	index, err := b.archive.Index(ctx, b.recipe.Suites)
-	if unreachable := (*debian.UnavailableError)(nil); have && errors.As(err, &unreachable) {
-		return old, b.keep(ctx, old, err)
-	} else if err != nil {
-		return lock{}, err
-	}
-	for i, r := range index.Releases {
-		// A date in the future, which a lock file can claim, must not stop updates.
-		if have && i < len(old.Releases) && r.Date.Before(old.Releases[i].Date) && old.Releases[i].Date.Before(time.Now()) {
-			return old, b.keep(ctx, old, fmt.Errorf("the mirror's index of %s dates from %s, before the bundle's", r.Suite, r.Date.Format(time.DateTime)))
-		}
-		if !r.ValidUntil.IsZero() && time.Now().After(r.ValidUntil) {
-			b.Warn(fmt.Sprintf("the mirror's index of %s expired on %s, so security updates may be missing: check the clock, or name another mirror in CLOISTER_DEBIAN_MIRROR",
-				r.Suite, r.ValidUntil.Format(time.DateOnly)))
-		}
-	}
-	packages, err := b.recipe.choose(index)
-	if err != nil {
-		return lock{}, err
-	}
-	b.indexes = index.Files
-	if have && slices.Equal(packages.all(), old.Packages.all()) {
-		return old, b.reproduce(ctx, old)
-	}
-	fresh, err := b.build(ctx, lock{Version: lockVersion, Recipe: b.recipe.id(), Releases: index.Releases, Packages: packages}, nil)
-	if unreachable := (*debian.UnavailableError)(nil); have && errors.As(err, &unreachable) {
-		b.indexes = nil
-		return old, b.keep(ctx, old, err)
-	}
-	return fresh, err
+	return unlock, err
 }
 
-// keep stays with the bundle in the cache, and says why.
-func (b *builder) keep(ctx context.Context, old lock, why error) error {
-	if err := b.reproduce(ctx, old); err != nil {
-		return err
+// choose returns the plan that Setup is asked for.
+func (b *builder) choose(ctx context.Context) (lock, error) {
+	if b.Pinned {
+		return b.pinned(), nil
 	}
-	b.Warn(fmt.Sprintf("keeping the guest bundle as it is: %v", why))
-	return nil
+	old, err := b.wanted()
+	if !b.Update {
+		return old, err
+	} else if err != nil {
+		old = b.pinned()
+	}
+	return b.current(ctx, func(releases []debian.Release) error { return checkFresh(releases, old.Releases) })
+}
+
+// obtainForRun is obtain for Open, which checks little and stays with a substitute.
+func (b *builder) obtainForRun(ctx context.Context, want lock) (lock, error) {
+	record, found := b.inUse(want)
+	if !found {
+		return b.obtain(ctx, want)
+	}
+	// The modules go into a new initrd, which would record their damage as sound.
+	if cmp.Or(b.checkDebian(record, debian.Blob.Present), record.Modules.Check(filepath.Join(b.debianDir(record), modulesName))) == nil {
+		return record, nil
+	}
+	if err := b.reproduce(ctx, record); err != nil {
+		return lock{}, fmt.Errorf("the guest bundle is damaged: %w", err)
+	}
+	return record, nil
+}
+
+// obtain returns the Debian part that has plan's packages, whole and in the cache.
+func (b *builder) obtain(ctx context.Context, plan lock) (lock, error) {
+	if record, ok := b.built(plan); ok {
+		return record, b.reproduce(ctx, record)
+	}
+	if err := b.importSaved(plan); err != nil {
+		return lock{}, err
+	}
+	return b.build(ctx, plan, nil)
 }
 
 // reproduce makes sure that the cache holds exactly the Debian part want.
@@ -252,19 +290,27 @@ func (b *builder) reproduce(ctx context.Context, want lock) error {
 	if _, err := os.Stat(b.debianDir(want)); err == nil {
 		b.Warn(fmt.Sprintf("repairing the guest bundle: %v", damage))
 	}
-	var unsigned []string
-	if b.Lock != "" && b.Packages != "" {
-		var err error
-		if unsigned, err = b.archive.Import(b.Packages, want.Packages.all()); err != nil {
-			return fmt.Errorf("saved packages: %w", err)
-		}
+	if err := b.importSaved(want); err != nil {
+		return err
+	}
+	_, err := b.build(ctx, want, want.difference)
+	return err
+}
+
+// importSaved takes what it can from Options.Packages. The pins vouch for their own packages.
+func (b *builder) importSaved(want lock) error {
+	if _, err := os.Stat(b.Packages); b.Packages == "" || err != nil && b.Lock == "" {
+		return nil
+	}
+	unsigned, err := b.archive.Import(b.Packages, want.Packages.all(), b.pinned().Packages.all())
+	if err != nil {
+		return fmt.Errorf("saved packages: %w", err)
 	}
 	if len(unsigned) > 0 {
 		b.Warn(fmt.Sprintf("not using %s from %s: no signed index there lists them: add the InRelease and Packages.xz files that they came with",
 			strings.Join(unsigned, ", "), b.Packages))
 	}
-	_, err := b.build(ctx, want, want.difference)
-	return err
+	return nil
 }
 
 func (b *builder) savePackages(ctx context.Context, l lock) error {

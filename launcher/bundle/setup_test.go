@@ -17,41 +17,40 @@ import (
 	"github.com/ProtonMail/go-crypto/openpgp"
 )
 
-func TestSetupMovesOnlyForward(t *testing.T) {
+func TestAnUpdateMovesOnlyForward(t *testing.T) {
 	f := newFixture(t)
-	old := f.setup()
+	old, u := f.setup(), f.updating()
 	f.mirror.Publish("trixie-security", published.Add(time.Minute))
-	if f.setup().LockFile != old.LockFile {
+	if b := u.setup(); b.LockFile != old.LockFile || b.Source != Pinned {
 		t.Error("a new index with the same packages made a new bundle")
 	}
 
 	f.update("6.12.3", published.Add(2*time.Minute))
 	f.mirror.Requests()
-	if b := f.setup(); b.KernelVersion != "6.12.3" || f.open().LockFile != b.LockFile {
+	if b := u.setup(); b.KernelVersion != "6.12.3" || f.open().LockFile != b.LockFile {
 		t.Errorf("kernel = %s", b.KernelVersion)
 	}
 	if debs := slices.DeleteFunc(f.mirror.Requests(), func(r string) bool { return !strings.HasSuffix(r, ".deb") }); len(debs) != 1 {
 		t.Errorf("downloaded %v, want the kernel alone", debs)
 	}
 	must(t, old.Check())
-	f.wantWarnings()
 
-	stays := func(why string) {
+	fails := func(why string) {
 		t.Helper()
-		if b := f.setup(); b.KernelVersion != "6.12.3" {
-			t.Errorf("kernel = %s", b.KernelVersion)
+		if u.wantRefusal(why); f.open().KernelVersion != "6.12.3" {
+			t.Errorf("an update that failed with %q changed the bundle", why)
 		}
-		f.wantWarnings(why)
 	}
 	f.update("6.12.2", published)
-	stays("before the bundle's")
+	fails("before the bundle's")
 	f.update("6.12.4", published.Add(3*time.Minute))
 	f.mirror.Change("linux-image-6.12.4", flipBit)
-	f.wantRefusal("expected SHA-256")
+	fails("expected SHA-256")
 	f.mirror.Change("linux-image-6.12.4", func([]byte) []byte { return nil })
-	stays("not on the mirror")
+	fails("not on the mirror")
 	f.mirror.Close()
-	stays("connection refused")
+	fails("connection refused")
+	f.wantWarnings()
 }
 
 func TestRepair(t *testing.T) {
@@ -94,13 +93,13 @@ func TestRepair(t *testing.T) {
 	f.mirror.Close()
 	damage(t, b.Kernel)
 	f.setup()
-	f.wantWarnings(b.Kernel, "connection refused")
+	f.wantWarnings(b.Kernel)
 	damage(t, b.Kernel)
 	must(t, os.RemoveAll(filepath.Join(f.Dir, "packages")))
 	f.wantRefusal("connection refused")
 	must(t, os.Remove(b.Kernel))
 	_, err = f.store().open(t.Context())
-	wantError(t, err, "is damaged", "cloister setup", "connection refused")
+	wantError(t, err, "is damaged", "connection refused")
 }
 
 func TestSetupsAtOnce(t *testing.T) {
@@ -145,7 +144,7 @@ func TestMain(m *testing.M) {
 	if step == "" {
 		os.Exit(m.Run())
 	}
-	s, err := newStore(Options{Dir: os.Args[1], Agent: os.Args[2], Mirror: os.Args[3], Progress: func(what string, done, total int64) {
+	s, err := newStore(Options{Dir: os.Args[1], Agent: os.Args[2], Mirror: os.Args[3], Snapshot: os.Args[3], Progress: func(what string, done, total int64) {
 		if self, err := os.FindProcess(os.Getpid()); err == nil && strings.HasPrefix(what, step) && done >= total/2 {
 			_ = self.Kill()
 			time.Sleep(time.Minute)
@@ -156,6 +155,7 @@ func TestMain(m *testing.M) {
 		if err != nil {
 			panic(err)
 		}
+		s.Update = true // this process has the real pins
 		_, err = s.setup(context.Background())
 	}
 	panic(err)
@@ -205,6 +205,7 @@ func TestSupersededBundlesGo(t *testing.T) {
 
 	old := filepath.Dir(bundles[0].Kernel)
 	f.update("6.12.2", published)
+	f.pin()
 	age(old, 24*time.Hour)
 	if f.setup(); !exists(old) {
 		t.Error("the last bundle went within the week")

@@ -108,17 +108,16 @@ func (s *store) refuseToCompile() error {
 	if s.Kernel != Slim {
 		return nil
 	}
-	record, err := s.current()
-	if s.Lock != "" {
-		if record, err = readLock(s.Lock); err != nil {
-			return err
-		}
-	} else if err != nil {
-		return errors.Join(ErrSlimNotBuilt, s.canBuild())
+	want, err := s.asked()
+	if err != nil {
+		return err
 	}
-	// The compiled kernel is needed only to mend the Debian part.
-	if _, err := s.compiled(record.Packages); err != nil && s.checkDebian(record, debian.Blob.Check) != nil {
-		return ErrSlimNotBuilt
+	// The compiled kernel is needed only to make or mend the Debian part.
+	if record, ok := s.built(want); ok && s.checkDebian(record, debian.Blob.Check) == nil {
+		return nil
+	}
+	if _, err := s.compiled(want.Packages); err != nil {
+		return errors.Join(ErrSlimNotBuilt, s.canBuild())
 	}
 	return nil
 }
@@ -133,6 +132,13 @@ func (s *store) kernelDir(packages selection) string {
 		key += p.SHA256
 	}
 	return filepath.Join(s.Dir, kernelPrefix+shortHash([]byte(key)))
+}
+
+func (s *store) neededKernels() (dirs []string) {
+	for _, plan := range s.needed() {
+		dirs = append(dirs, s.kernelDir(plan.Packages))
+	}
+	return dirs
 }
 
 // compiled returns the kernel that this cache has compiled from the packages.
@@ -187,7 +193,7 @@ func (b *builder) compile(ctx context.Context, packages selection) error {
 	if err := publish(out, b.kernelDir(packages)); err != nil {
 		return err
 	}
-	b.pruneFolders(b.Dir, kernelPrefix, b.kernelDir(packages))
+	b.expireFolders(b.Dir, kernelPrefix, append(b.neededKernels(), b.kernelDir(packages))...)
 	return nil
 }
 

@@ -45,6 +45,7 @@ func (f *slimFixture) publish(date time.Time, newer ...string) {
 		packages = append(packages, debiantest.Package{Name: name, Version: "2:1"})
 	}
 	f.mirror.Publish("trixie-security", date, packages...)
+	f.pin()
 }
 
 func (f *slimFixture) store() *store {

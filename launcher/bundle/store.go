@@ -24,7 +24,8 @@ import (
 //	packages/             Debian's files, verified
 //	ovmf-HASH             the firmware of a platform that has been used
 //	slim/                 the same again, for bundles with the slim kernel
-//	current-RECIPE        names a Debian part
+//	chosen-PINS           the record of the packages that setup was told to use
+//	substitute-PINS       that of those which stand in for the pinned ones
 //	debian-HASH/          a Debian part, named after its record
 //	    record.json, firmware.bin, vmlinuz, modules.cpio, image.disk
 //	    agent-HASH/       initrd, bundle.lock
@@ -40,26 +41,38 @@ const (
 	imageName    = "image.disk"
 	initrdName   = "initrd"
 	lockName     = "bundle.lock"
+	packagesName = "packages"
 
-	debianPrefix  = "debian-"
-	agentPrefix   = "agent-"
-	stampPrefix   = "stamp-"
-	currentPrefix = "current-"
-	ovmfPrefix    = "ovmf-"
+	debianPrefix = "debian-"
+	agentPrefix  = "agent-"
+	stampPrefix  = "stamp-"
+	ovmfPrefix   = "ovmf-"
 )
 
 type store struct {
 	Options
 	recipe   recipe
+	pins     pins
 	keys     openpgp.EntityList // in place of Debian's, under test
 	compiler compiler
 	// system is this machine's, as GOOS/GOARCH.
 	system string
 }
 
-func newStore(o Options) (s *store, err error) {
-	if o.Dir == "" || o.Agent == "" {
-		return nil, errors.New("a guest bundle needs a cache folder and an agent")
+func newStore(o Options) (*store, error) {
+	if o.Agent == "" {
+		return nil, errors.New("a guest bundle needs an agent")
+	}
+	if o.Update && o.Pinned || o.Lock != "" && (o.Update || o.Pinned) {
+		return nil, errors.New("--update, --pinned and --lock each name the packages: give only one")
+	}
+	return locateStore(o)
+}
+
+// locateStore is for those who make no initrd.
+func locateStore(o Options) (s *store, err error) {
+	if o.Dir == "" {
+		return nil, errors.New("a guest bundle needs a cache folder")
 	}
 	if o.Dir, err = filepath.Abs(o.Dir); err != nil {
 		return nil, err
@@ -74,7 +87,7 @@ func newStore(o Options) (s *store, err error) {
 	if o.Warn == nil {
 		o.Warn = func(string) {}
 	}
-	s = &store{Options: o, recipe: trixie, system: runtime.GOOS + "/" + runtime.GOARCH}
+	s = &store{Options: o, recipe: trixie, pins: releasePins(), system: runtime.GOOS + "/" + runtime.GOARCH}
 	return s, s.chooseKernel()
 }
 
@@ -97,8 +110,6 @@ func (s *store) agentDir(l lock, agent debian.Blob) string {
 	return filepath.Join(s.debianDir(l), agentPrefix+shortHash([]byte(agent.SHA256)))
 }
 
-func (s *store) currentFile() string { return filepath.Join(s.Dir, currentPrefix+s.recipe.id()) }
-
 // follow returns the sibling that the file at path names.
 func follow(path string) (string, error) {
 	name, err := os.ReadFile(path)
@@ -111,19 +122,6 @@ func point(path, target string) error {
 		return nil
 	}
 	return cache.WriteFile(path, []byte(filepath.Base(target)+"\n"), 0o644)
-}
-
-// current returns the record of the Debian part in use.
-func (s *store) current() (lock, error) {
-	dir, err := follow(s.currentFile())
-	if err != nil {
-		return lock{}, err
-	}
-	l, err := readLock(filepath.Join(dir, recordName))
-	if err == nil && s.debianDir(l) != dir {
-		err = fmt.Errorf("%s has changed", filepath.Join(dir, recordName))
-	}
-	return l, err
 }
 
 func (s *store) checkDebian(l lock, check fileCheck) error {
@@ -188,33 +186,70 @@ const (
 	longGrace  = 7 * 24 * time.Hour
 )
 
-// prune removes superseded bundles. Whatever it fails to remove, the next one finds.
-func (s *store) prune(b *Bundle) {
-	agent := filepath.Dir(b.Initrd)
-	base := filepath.Dir(agent)
-	current, _ := follow(s.currentFile())
-	s.pruneFolders(s.Dir, debianPrefix, base, current)
-	s.pruneFolders(base, agentPrefix, agent)
-	for _, pointer := range append(named(s.Dir, currentPrefix), named(base, stampPrefix)...) {
-		target, _ := follow(pointer.path)
-		_, err := os.Stat(target)
-		if errors.Is(err, fs.ErrNotExist) || filepath.Dir(pointer.path) == base && pointer.idle > longGrace {
-			_ = os.Remove(pointer.path)
+// needed returns the plans whose Debian parts are not superseded.
+func (s *store) needed() []lock {
+	plans := []lock{s.pinned()}
+	for _, source := range []Source{Chosen, Substitute} {
+		if l, err := readLock(s.notePath(source)); err == nil {
+			plans = append(plans, l)
 		}
+	}
+	return plans
+}
+
+func (s *store) neededDirs() (dirs []string) {
+	for _, plan := range s.needed() {
+		if l, ok := s.built(plan); ok {
+			dirs = append(dirs, s.debianDir(l))
+		}
+	}
+	return dirs
+}
+
+// expire removes superseded bundles and initrds. Whatever it fails to remove, the next call finds.
+func (s *store) expire(b *Bundle) {
+	agent := filepath.Dir(b.Initrd)
+	s.expireFolders(s.Dir, debianPrefix, append(s.neededDirs(), filepath.Dir(agent))...)
+	for _, base := range named(s.Dir, debianPrefix) {
+		s.expireFolders(base.path, agentPrefix, agent)
+		for _, stamp := range named(base.path, stampPrefix) {
+			target, _ := follow(stamp.path)
+			if _, err := os.Stat(target); errors.Is(err, fs.ErrNotExist) || stamp.idle > longGrace {
+				_ = os.Remove(stamp.path)
+			}
+		}
+		_ = os.Chtimes(base.path, time.Time{}, time.Now().Add(-base.idle)) // a removal is no use of it
 	}
 }
 
-func (s *store) pruneFolders(dir, prefix string, keep ...string) {
+func (s *store) expireFolders(dir, prefix string, keep ...string) {
 	for rank, f := range named(dir, prefix) {
 		if slices.Contains(keep, f.path) || f.idle < shortGrace || rank < keepRecent && f.idle < longGrace {
 			continue
 		}
-		// Move it away first, so that nobody opens half a bundle.
-		if trash, err := cache.MkdirTemp(s.Dir); err == nil {
-			_ = os.Rename(f.path, filepath.Join(trash, "old"))
-			_ = os.RemoveAll(trash)
+		if release, err := cache.Seize(heldIn(f.path)...); err == nil {
+			_ = s.discard(f.path)
+			release()
 		}
 	}
+}
+
+// heldIn lists the files that a run holds while it uses a folder of the cache.
+func heldIn(dir string) []string {
+	files := []string{filepath.Join(dir, initrdName), filepath.Join(dir, imageName)}
+	for _, agent := range named(dir, agentPrefix) {
+		files = append(files, filepath.Join(agent.path, initrdName))
+	}
+	return files
+}
+
+// discard moves a folder away before it deletes it, so that nobody opens half a bundle.
+func (s *store) discard(dir string) error {
+	trash, err := cache.MkdirTemp(s.Dir)
+	if err != nil {
+		return os.RemoveAll(dir) // the disk may be too full for a new folder
+	}
+	return errors.Join(os.Rename(dir, filepath.Join(trash, "old")), os.RemoveAll(trash))
 }
 
 type cached struct {

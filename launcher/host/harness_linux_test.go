@@ -15,6 +15,7 @@ import (
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/launcher"
+	"github.com/cloister/cloister/launcher/bundle/bundletest"
 	"github.com/cloister/cloister/launcher/host"
 	"github.com/cloister/cloister/launcher/host/internal/jail"
 )
@@ -45,8 +46,9 @@ func realGuest(t *testing.T) (*launcher.Client, host.Spec) {
 	if os.Getenv("CLOISTER_GUEST") == "" {
 		client.Agent = build(t, filepath.Join(t.TempDir(), "cloister-guest"), "../../cmd/cloister-guest", "-s -w")
 	}
-	bundle, err := client.Bundle(t.Context(), attest.SimSNP)
+	options, err := client.BundleOptions(t.Context(), attest.SimSNP)
 	check(t, err)
+	bundle := bundletest.Need(t, options)
 	boot := bundle.Boot(string(attest.SimSNP), 1)
 	return client, host.Spec{
 		Platform: attest.SimSNP, CPUs: 1, Memory: 256 << 20,

@@ -130,7 +130,7 @@ func TestBuiltImagesAreFound(t *testing.T) {
 	it.Must(t, os.Remove(disks[1].Path))
 	_, err := store.Get(t.Context(), "app")
 	it.Refused(t, err, "makes it again")
-	if removed, err := store.Remove(t.Context(), "app"); len(removed) != 2 || err != nil {
+	if removed, err := store.Remove(t.Context(), "app"); len(removed) != 1 || err != nil {
 		t.Errorf("removed %v, %v", removed, err)
 	}
 }

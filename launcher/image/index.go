@@ -48,6 +48,16 @@ type record struct {
 	Added      time.Time        `json:"added"`
 }
 
+func (r record) isBuilt() bool { return strings.HasPrefix(r.Source, builtSource("")) }
+
+// isNamed reports whether r's name still gives r's disk. A tag names one image: the
+// newest that it was given to, and a built one before a registry's.
+func isNamed(records []record, r record) bool {
+	return r.Name != "" && !r.Superseded && (r.isBuilt() || !slices.ContainsFunc(records, func(built record) bool {
+		return built.Source == builtSource(r.Name) && !built.Superseded
+	}))
+}
+
 func (s *Store) root() string { return filepath.Join(s.Dir, fmt.Sprint("v", conversion)) }
 
 func (s *Store) disk(r record) *Disk {
@@ -140,12 +150,14 @@ func (s *Store) update(ctx context.Context, change func([]record) ([]record, err
 // Entry is an image in a Store. Entries with the same root hash share one file.
 type Entry struct {
 	Disk
-	Size  int64 // of the file, in bytes
-	Added time.Time
+	// FormerName is set in place of Name if that now names another image.
+	FormerName string
+	Size       int64 // of the file, in bytes
+	Added      time.Time
 }
 
 func (s *Store) entry(r record) Entry {
-	return Entry{*s.disk(r), verity.DiskSize(int64(r.Blocks)), r.Added}
+	return Entry{Disk: *s.disk(r), Size: verity.DiskSize(int64(r.Blocks)), Added: r.Added}
 }
 
 // List returns the store's images, newest first.
@@ -153,14 +165,21 @@ func (s *Store) List() ([]Entry, error) {
 	records, err := s.records()
 	var entries []Entry
 	for _, r := range slices.Backward(records) {
-		if e := s.entry(r); e.checkSize() == nil {
+		e := s.entry(r)
+		if r.Name != "" && !isNamed(records, r) {
+			if slices.ContainsFunc(records, func(o record) bool { return o.RootHash == r.RootHash && isNamed(records, o) }) {
+				continue
+			}
+			e.Name, e.FormerName = "", r.Name
+		}
+		if e.checkSize() == nil {
 			entries = append(entries, e)
 		}
 	}
 	return entries, err
 }
 
-// Remove deletes the disks of the images with the given name or path, or of the
+// Remove deletes the disk of the image that a name or path now gives, or of the
 // one whose digest or root hash begins with which, of at least 8 digits. It
 // returns every entry that it removed. If there is none, the error wraps fs.ErrNotExist.
 // A built image that has another name loses only this one.
@@ -191,9 +210,9 @@ func (s *Store) Remove(ctx context.Context, which string) ([]Entry, error) {
 func hasAnotherName(records []record, disk manifest.Bytes32, name string) bool {
 	var this, other bool
 	for _, r := range records {
-		if r.RootHash == disk && r.Name != "" && r.Source == builtSource(r.Name) {
+		if r.RootHash == disk && r.Name != "" && r.isBuilt() && !r.Superseded {
 			same := r.Source == builtSource(name)
-			this, other = this || same, other || !same && !r.Superseded
+			this, other = this || same, other || !same
 		}
 	}
 	return this && other
@@ -201,18 +220,23 @@ func hasAnotherName(records []record, disk manifest.Bytes32, name string) bool {
 
 func selectDisks(records []record, which string) (map[manifest.Bytes32]bool, error) {
 	sources := []string{builtSource(which)}
+	if path, err := filepath.Abs(which); err == nil {
+		sources = append(sources, localSource(path, ""))
+	}
 	if remote, err := oci.OpenRemote(which); err == nil {
 		sources = append(sources, remote.Name())
 		remote.Close()
 	}
-	if path, err := filepath.Abs(which); err == nil {
-		sources = append(sources, localSource(path, ""))
-	}
 	digits := strings.TrimPrefix(strings.ToLower(which[strings.LastIndex(which, "@")+1:]), "sha256:")
 
+	for _, source := range sources {
+		if i := slices.IndexFunc(records, func(r record) bool { return r.Source == source && !r.Superseded }); i >= 0 {
+			return map[manifest.Bytes32]bool{records[i].RootHash: true}, nil
+		}
+	}
 	byName, byHash := map[manifest.Bytes32]bool{}, map[manifest.Bytes32]bool{}
 	for _, r := range records {
-		if r.Name == which && which != "" || slices.Contains(sources, r.Source) {
+		if r.Name == which && isNamed(records, r) {
 			byName[r.RootHash] = true
 		}
 		if len(digits) >= 8 && (strings.HasPrefix(r.RootHash.String(), digits) || strings.HasPrefix(r.Digest, "sha256:"+digits)) {
@@ -220,8 +244,10 @@ func selectDisks(records []record, which string) (map[manifest.Bytes32]bool, err
 		}
 	}
 	switch {
-	case len(byName) > 0:
+	case len(byName) == 1:
 		return byName, nil
+	case len(byName) > 1:
+		return nil, fmt.Errorf("%d images came from files called %q; give the path or the root hash", len(byName), which)
 	case len(byHash) == 1:
 		return byHash, nil
 	case len(byHash) > 1:

@@ -1,5 +1,5 @@
-// Package bundletest makes images from Debian's packages, for tests that need
-// more than the default image has.
+// Package bundletest gives tests the real bundle, and makes images from Debian's
+// packages for those that need more than the default image has.
 package bundletest
 
 import (

@@ -130,7 +130,7 @@ func (r *release) lockedPackages(archive *debian.Archive, path string) ([]debian
 		}
 	}
 	if r.packages != "" {
-		unsigned, err := archive.Import(r.packages, lock.Packages)
+		unsigned, err := archive.Import(r.packages, lock.Packages, nil)
 		if len(unsigned) > 0 {
 			err = fmt.Errorf("no signed index in %s lists %s", r.packages, strings.Join(unsigned, ", "))
 		}

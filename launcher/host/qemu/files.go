@@ -74,7 +74,7 @@ func (cmd *command) passFiles(c vmm.Config) (vmm.Config, error) {
 	if c.Template {
 		return c, nil
 	}
-	root, err := os.Open(c.RootDisk)
+	root, err := cache.Hold(c.RootDisk) // for as long as QEMU runs
 	if err != nil {
 		return c, err
 	}
@@ -90,7 +90,7 @@ func (cmd *command) passFiles(c vmm.Config) (vmm.Config, error) {
 
 // openForAll returns a file that any user can open again, which may be a copy.
 func openForAll(path string) (*os.File, error) {
-	f, err := os.Open(path)
+	f, err := cache.Hold(path)
 	if err != nil {
 		return nil, err
 	}

@@ -17,6 +17,7 @@ import (
 	"github.com/cloister/cloister/attest/measure"
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/launcher/bundle"
+	"github.com/cloister/cloister/launcher/bundle/bundletest"
 	"github.com/cloister/cloister/launcher/host/internal/doctor"
 	"github.com/cloister/cloister/launcher/host/internal/vmm"
 )
@@ -56,10 +57,9 @@ func (l *lab) output(program string, args ...string) string {
 }
 
 func (l *lab) config(platform attest.Platform, accel string) vmm.Config {
-	b, err := bundle.Open(l.t.Context(), bundle.Options{Dir: l.cache, Agent: l.agent, Platform: string(platform), Kernel: os.Getenv("CLOISTER_KERNEL")})
-	l.check(err)
+	b := bundletest.Need(l.t, bundle.Options{Dir: l.cache, Agent: l.agent, Platform: string(platform), Kernel: os.Getenv("CLOISTER_KERNEL")})
 	// This checks what the recipe records of the firmware.
-	_, err = b.Measurement(string(platform), 2)
+	_, err := b.Measurement(string(platform), 2)
 	l.check(err)
 	boot := b.Boot(string(platform), 2)
 	return vmm.Config{

@@ -86,15 +86,22 @@ func (s *store) remove(id blobID) {
 	_ = os.Remove(s.path(id)) // or else the next start finds it
 }
 
-// pin keeps files from being evicted, or lists those that are missing.
+// pin keeps files from being evicted or pruned, or lists those that are missing.
 func (s *store) pin(t *Tenant, files []*file) (unpin func(), err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	var found []*blob
 	var total int64
+	var held cache.Held
+	defer func() {
+		if err != nil {
+			held.Release()
+		}
+	}()
 	missing := refuse(codeMissing, "the runner lacks some of the VM's files")
 	for _, f := range files {
 		total += charge(f.Size)
+		_ = held.Add(s.path(blobID{t.ID, f.SHA256})) // or else it is missing
 		if b := s.whole(blobID{t.ID, f.SHA256}); b == nil {
 			missing.Missing = append(missing.Missing, f.SHA256)
 		} else if b.size != f.Size {
@@ -118,6 +125,7 @@ func (s *store) pin(t *Tenant, files []*file) (unpin func(), err error) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		add(-1)
+		held.Release()
 	}, nil
 }
 

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"net/url"
 	"os"
 	"path"
 	"path/filepath"
@@ -16,12 +17,21 @@ import (
 	"golang.org/x/sync/errgroup"
 )
 
-const parallelDownloads = 6
+const (
+	parallelDownloads = 6
+	partialPrefix     = ".partial-"
+)
+
+// ErrDropped is wrapped by the error for a package that neither the mirror nor the snapshot archive gave.
+var ErrDropped = errors.New("is not on the mirror")
 
 // Archive keeps verified copies of a mirror's files in a folder.
 type Archive struct {
 	Mirror *Mirror
-	Keys   openpgp.EntityList
+	// Snapshot is the URL of the archive that has what Mirror has dropped, or "off".
+	// It defaults to $CLOISTER_DEBIAN_SNAPSHOT, then to Debian's own.
+	Snapshot string
+	Keys     openpgp.EntityList
 	// Dir receives each file once it is whole and has passed its checks.
 	// The caller must hold a lock on it.
 	Dir string
@@ -131,7 +141,7 @@ func (a *Archive) Fetch(ctx context.Context, packages []Package, ready func(cont
 		g.Go(func() error {
 			err := a.fetch(ctx, p.Suite, p.Path, p.Blob, a.Path(p), advance)
 			if isGone(err) {
-				err = fmt.Errorf("%s %s is not on the mirror (snapshot.debian.org keeps old versions): %w", p.Name, p.Version, err)
+				err = a.fetchDropped(ctx, p, err, advance)
 			}
 			if err != nil {
 				return err
@@ -142,12 +152,17 @@ func (a *Archive) Fetch(ctx context.Context, packages []Package, ready func(cont
 	return g.Wait()
 }
 
+// isGone counts 403 too, which is how object stores and some caches say so.
 func isGone(err error) bool {
 	var e *UnavailableError
-	return errors.As(err, &e) && e.Status == http.StatusNotFound
+	return errors.As(err, &e) && slices.Contains([]int{http.StatusNotFound, http.StatusGone, http.StatusForbidden}, e.Status)
 }
 
 func (a *Archive) fetch(ctx context.Context, suite, remote string, want Blob, file string, advance func(int64)) error {
+	return a.fetchFrom(ctx, a.Mirror, a.Mirror.url(suite, remote), remote, want, file, advance)
+}
+
+func (a *Archive) fetchFrom(ctx context.Context, m *Mirror, u *url.URL, name string, want Blob, file string, advance func(int64)) error {
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
@@ -155,16 +170,15 @@ func (a *Archive) fetch(ctx context.Context, suite, remote string, want Blob, fi
 		advance(want.Size)
 		return nil
 	}
-	u := a.Mirror.url(suite, remote)
 	return install(a.Dir, func(f *os.File) (string, error) {
 		// One byte more than is wanted shows up a file that is too long.
-		if err := a.Mirror.download(ctx, u, f, want.Size+1, advance); err != nil {
+		if err := m.download(ctx, u, f, want.Size+1, advance); err != nil {
 			return "", err
 		}
 		got, err := SumFile(f.Name())
 		if err == nil && got != want {
-			err = fmt.Errorf("refusing %s from %s: expected SHA-256 %s (%d bytes), actual %s (%d bytes): try again later, or name another mirror in CLOISTER_DEBIAN_MIRROR",
-				remote, u.Host, want.SHA256, want.Size, got.SHA256, got.Size)
+			err = fmt.Errorf("refusing %s from %s: expected SHA-256 %s (%d bytes), actual %s (%d bytes): try again later, or %s",
+				name, u.Host, want.SHA256, want.Size, got.SHA256, got.Size, m.cure)
 		}
 		return file, err
 	})
@@ -184,7 +198,7 @@ func (a *Archive) meter(what string, total int64) func(int64) {
 // install lets write fill a temporary file in dir, and moves it to the path that
 // write returns. It does not sync: these files are hashed before every use.
 func install(dir string, write func(*os.File) (string, error)) error {
-	f, err := os.CreateTemp(dir, ".partial-")
+	f, err := os.CreateTemp(dir, partialPrefix)
 	if err != nil {
 		return err
 	}

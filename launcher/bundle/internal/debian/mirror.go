@@ -17,6 +17,7 @@ import (
 type Mirror struct {
 	main, security *url.URL
 	client         *http.Client
+	cure           string
 	// Stall is how long a request may go without receiving a byte.
 	Stall time.Duration
 	// Backoff is the wait before the second attempt. It doubles after that.
@@ -34,8 +35,8 @@ const (
 func NewMirror(spec string) (*Mirror, error) {
 	var urls []*url.URL
 	for text := range strings.SplitSeq(spec, ",") {
-		u, err := url.Parse(strings.TrimRight(strings.TrimSpace(text), "/"))
-		if err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Host == "" || len(urls) == 2 {
+		u, ok := parseURL(text)
+		if !ok || len(urls) == 2 {
 			// The text is not repeated, for it may hold a password.
 			return nil, errors.New("the Debian mirror must be a URL such as https://deb.debian.org/debian, or two with a comma between")
 		}
@@ -47,7 +48,7 @@ func NewMirror(spec string) (*Mirror, error) {
 	security := *urls[0]
 	security.Path += "-security"
 	urls = append(urls, &security)
-	return &Mirror{main: urls[0], security: urls[1], Stall: 20 * time.Second, Backoff: 300 * time.Millisecond,
+	return &Mirror{main: urls[0], security: urls[1], cure: mirrorCure, Stall: 20 * time.Second, Backoff: 300 * time.Millisecond,
 		client: &http.Client{Transport: &http.Transport{
 			Proxy:               http.ProxyFromEnvironment,
 			DialContext:         (&net.Dialer{Timeout: connectTimeout}).DialContext,
@@ -57,14 +58,22 @@ func NewMirror(spec string) (*Mirror, error) {
 		}}}, nil
 }
 
+func parseURL(text string) (*url.URL, bool) {
+	u, err := url.Parse(strings.TrimRight(strings.TrimSpace(text), "/"))
+	return u, err == nil && (u.Scheme == "http" || u.Scheme == "https") && u.Host != ""
+}
+
 // Close drops idle connections.
 func (m *Mirror) Close() { m.client.CloseIdleConnections() }
 
 func (m *Mirror) url(suite, path string) *url.URL {
-	root := m.main
 	if strings.HasSuffix(suite, "-security") {
-		root = m.security
+		return below(m.security, path)
 	}
+	return below(m.main, path)
+}
+
+func below(root *url.URL, path string) *url.URL {
 	u := *root
 	u.Path += "/" + path
 	// Object stores read a bare plus sign as a space.
@@ -78,10 +87,11 @@ type UnavailableError struct {
 	URL    string
 	Status int // of HTTP, or zero
 	Err    error
+	cure   string
 }
 
 func (e *UnavailableError) Error() string {
-	return fmt.Sprintf("cannot download %s: %v: %s", e.URL, e.Err, mirrorCure)
+	return fmt.Sprintf("cannot download %s: %v: %s", e.URL, e.Err, e.cure)
 }
 
 func (e *UnavailableError) Unwrap() error { return e.Err }
@@ -137,7 +147,7 @@ func (m *Mirror) try(ctx context.Context, u *url.URL, t *transfer) error {
 		}
 		shown := *u
 		shown.User = nil
-		return &UnavailableError{URL: shown.String(), Status: status, Err: err}
+		return &UnavailableError{URL: shown.String(), Status: status, Err: err, cure: m.cure}
 	}
 
 	req, err := http.NewRequestWithContext(ctx, http.MethodGet, u.String(), nil)

@@ -11,17 +11,17 @@ import (
 )
 
 // Import copies packages in from a folder of saved ones, under any names. It
-// takes only those that a signed index in the same folder lists, because whoever
-// wrote the list of packages may also have filled the folder. It returns the
-// names of those that it found and left for that reason.
-func (a *Archive) Import(dir string, packages []Package) (unsigned []string, err error) {
+// takes only those that are known or that a signed index in the same folder lists,
+// because whoever wrote the list of packages may also have filled the folder. It
+// returns the names of those that it found and left for that reason.
+func (a *Archive) Import(dir string, packages, known []Package) (unsigned []string, err error) {
 	entries, err := os.ReadDir(dir)
 	if err != nil {
 		return nil, err
 	}
 	listed := map[Package]bool{}
 	for _, p := range packages {
-		listed[p] = false
+		listed[p] = slices.Contains(known, p)
 	}
 	for _, e := range entries {
 		if strings.HasSuffix(e.Name(), "InRelease") {

@@ -4,6 +4,7 @@ package debiantest
 
 import (
 	"bytes"
+	"crypto/sha1"
 	"crypto/sha256"
 	"fmt"
 	"maps"
@@ -20,7 +21,8 @@ import (
 	"github.com/ProtonMail/go-crypto/openpgp/packet"
 )
 
-// Mirror is an archive under /debian, with its security archive beside it.
+// Mirror is an archive under /debian, with its security archive beside it. Under
+// /snapshot it keeps the packages that were dropped, as snapshot.debian.org does.
 type Mirror struct {
 	*httptest.Server
 	Key *openpgp.Entity
@@ -80,6 +82,18 @@ func (m *Mirror) Change(part string, edit func([]byte) []byte) {
 	if !changed {
 		m.t.Errorf("the mirror has no file like %q", part)
 	}
+}
+
+// Drop moves a package from the pool to the snapshot archive.
+func (m *Mirror) Drop(name, version string) {
+	var deb []byte
+	m.Change("/"+name+"_"+version[strings.Index(version, ":")+1:]+"_", func(data []byte) []byte { deb = data; return nil })
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.files[fmt.Sprintf("/snapshot/file/%x", sha1.Sum(deb))] = deb
+	m.files["/snapshot/mr/binary/"+name+"/"+version+"/binfiles"] = fmt.Appendf(nil,
+		`{"_comment": "foo", "binary": %q, "binary_version": %q, "result": [{"architecture": "arm64", "hash": "%040d"}, {"architecture": "amd64", "hash": "%x"}]}`,
+		name, version, 0, sha1.Sum(deb))
 }
 
 // Publish makes the packages the contents of a suite. Its index expires a week after date.

@@ -22,6 +22,8 @@ const (
 	// These bound the folder. Those unused for longest go first.
 	maxBytes   = 2 << 30
 	maxEntries = 32
+	// maxIdle ends those of earlier agents and kernels, which nothing opens again.
+	maxIdle = 7 * 24 * time.Hour
 
 	// patience bounds the wait for another's boot. That process may be suspended.
 	patience = time.Minute
@@ -82,7 +84,7 @@ func (s *Store) path(key Key, suffix string) string { return filepath.Join(s.dir
 // Open returns the snapshot of key. The caller must go on to CheckMemory.
 func (s *Store) Open(key Key) (*Snapshot, error) {
 	path := s.path(key, savedSuffix)
-	f, err := os.Open(path)
+	f, err := cache.Hold(path)
 	if err != nil {
 		return nil, err
 	}
@@ -163,7 +165,7 @@ func (s *Store) evict(budget int64) {
 		budget -= allocated(info)
 		// Anything else is the record of a failure, or a temporary file.
 		expired := filepath.Ext(info.Name()) != savedSuffix && time.Since(info.ModTime()) > respite
-		if budget < 0 || i >= maxEntries || expired {
+		if budget < 0 || i >= maxEntries || expired || time.Since(info.ModTime()) > maxIdle {
 			_ = os.Remove(filepath.Join(s.dir, info.Name()))
 		}
 	}

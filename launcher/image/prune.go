@@ -3,7 +3,9 @@ package image
 import (
 	"context"
 	"fmt"
+	"io/fs"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -11,9 +13,15 @@ import (
 	"github.com/cloister/cloister/launcher/prune"
 )
 
-// Prune removes the disks that can be converted again. It asks no registry, and never
-// removes a built image.
+// Prune removes the disks that can be converted again, and what unfinished pulls have
+// downloaded. It asks no registry, and never removes a built image.
 func (s *Store) Prune(ctx context.Context, p *prune.Pass) {
+	work := filepath.Join(s.root(), "work")
+	downloads, _ := fs.Glob(os.DirFS(work), "*/layers") // the pattern is valid
+	for _, name := range downloads {
+		dir := filepath.Join(work, name)
+		p.Remove(prune.Image, "an unfinished pull", dir, os.RemoveAll, filepath.Join(filepath.Dir(dir), "lock"))
+	}
 	records, err := s.records()
 	if p.Fail(err); len(records) == 0 {
 		return // an update would delete the disks of an index that is garbled

@@ -57,6 +57,24 @@ func TestPruneRemovesOnlyWhatCanBeMadeAgain(t *testing.T) {
 	it.Must(t, disks["built"].checkSize())
 }
 
+func TestPruneRemovesTheLayersOfAPullThatHasStopped(t *testing.T) {
+	s := newStore(t)
+	dir, unlock, err := s.workshop(t.Context(), "0")
+	it.Must(t, err)
+	layer := filepath.Join(dir, "layers", "digest")
+	it.Must(t, os.Mkdir(filepath.Dir(layer), 0o700))
+	write(t, layer, []byte("the start"))
+	s.Prune(t.Context(), &prune.Pass{})
+	if _, err := os.Stat(layer); err != nil {
+		t.Errorf("during the pull: %v", err)
+	}
+	unlock()
+	s.Prune(t.Context(), &prune.Pass{})
+	if _, err := os.Stat(layer); err == nil {
+		t.Error("the layer is still there")
+	}
+}
+
 func TestATagNamesOneImage(t *testing.T) {
 	s, reg := newStore(t), newRegistry(t)
 	ref := reg.host + "/app:1"

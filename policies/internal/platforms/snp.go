@@ -53,9 +53,9 @@ func (s *snp) fields() []field {
 		s.debug(),
 		s.migration(func(c attest.Claims) bool { return c.SNP.MigrationAgent }),
 		{waiver: missingCRL},
-		s.productsKey(),
+		s.productsField(),
 		chipsField(func(c attest.Claims) attest.Hex { return c.SNP.ChipID }, "a chip id", chipIDSize, turinChipIDSize),
-		s.aliasKey(),
+		s.aliasField(),
 		vmplField(),
 		{check: "alias_check", judge: s.judgeAlias},
 		{check: "mitigations", judge: s.judgeMitigations},
@@ -94,7 +94,7 @@ var snpLayout = layout{
 	draft: func(_ Draft, m measurement) string { return cmp.Or(m.String(), document.Placeholder) },
 }
 
-func (s *snp) productsKey() field {
+func (s *snp) productsField() field {
 	var byName mapping.Keys
 	for _, name := range []string{"Milan", "Genoa", "Turin"} {
 		f := new(firmware)
@@ -107,7 +107,7 @@ func (s *snp) productsKey() field {
 		}})
 	}
 	// An old report names its product only through its certificate, which may be absent.
-	return s.productsField(true, field{
+	return s.withProducts(true, field{
 		Key: mapping.Key{
 			About: "The processor generations that are allowed, each with its oldest firmware", Schema: byName.Schema().NotEmpty(),
 			Advice: `name each processor generation with its min_tcb, or write "products: any"`,
@@ -259,8 +259,8 @@ func draftFirmware(_ Draft, c attest.Claims) string {
 	return text
 }
 
-// aliasKey is drafted beside the products, and judged with the other checks of the firmware.
-func (s *snp) aliasKey() field {
+// aliasField is drafted beside the products, and judged with the other checks of the firmware.
+func (s *snp) aliasField() field {
 	return field{
 		Key: mapping.Key{Name: "alias_check", About: "The firmware must have found no aliased memory (default: false)", Schema: document.BoolSchema, Read: func(v document.Value) {
 			if v.Present() {
@@ -294,7 +294,10 @@ func vmplField() field {
 			Name: "vmpl", About: "The privilege levels that may have asked for the report (default: 0)", Schema: document.Some(document.Number(0, leastPrivileged)),
 			Read: func(v document.Value) {
 				if v.Present() {
-					levels = readSome(v, func(item document.Value) string { return fmt.Sprint(item.Uint(leastPrivileged)) })
+					levels = nil
+				}
+				for _, item := range v.Some() {
+					levels = append(levels, fmt.Sprint(item.Uint(leastPrivileged)))
 				}
 			},
 		},

@@ -50,7 +50,7 @@ func (t *tdx) fields() []field {
 		t.debug(),
 		t.migration(func(c attest.Claims) bool { return c.TDX.Migratable }),
 		{waiver: missingCRL},
-		t.productsKey(),
+		t.productsField(),
 		chipsField(func(c attest.Claims) attest.Hex { return c.TDX.PPID }, "a PPID", ppidSize),
 		t.forbid("sept_ve", waiver{
 			word: "sept_ve", risk: "lets the host inject faults into the guest's private memory", safe: "disabled", unsafe: "enabled",
@@ -169,9 +169,9 @@ func (t *tdx) serviceTD() field {
 	return f
 }
 
-func (t *tdx) productsKey() field {
+func (t *tdx) productsField() field {
 	names := []string{"Sapphire Rapids", "Emerald Rapids", "Granite Rapids", "Sierra Forest"}
-	return t.productsField(false, field{
+	return t.withProducts(false, field{
 		Key: mapping.Key{
 			About: "The processor generations that are allowed", Schema: document.Some(document.Words(names...)),
 			Advice: `name processor generations such as Emerald Rapids, or write "products: any"`,
@@ -304,6 +304,10 @@ func (t *tdx) evaluationField() field {
 	}
 }
 
-func readWords[T ~string](v document.Value, words []T) []T {
-	return readSome(v, func(item document.Value) T { return T(item.Word(texts(words)...)) })
+// readWords reads a list of words that, if present, must not be empty.
+func readWords[T ~string](v document.Value, words []T) (all []T) {
+	for _, item := range v.Some() {
+		all = append(all, T(item.Word(texts(words)...)))
+	}
+	return all
 }

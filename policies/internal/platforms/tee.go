@@ -33,9 +33,9 @@ func (t *tee) migration(migratable func(attest.Claims) bool) field {
 	}, migratable)
 }
 
-// productsField completes f, whose Read is given any value but "any" and must fill t.products.
+// withProducts turns f into the key "products". f.Read gets any value but "any", and must fill t.products.
 // mayBeUnknown says that sound evidence may lack the product.
-func (t *tee) productsField(mayBeUnknown bool, f field) field {
+func (t *tee) withProducts(mayBeUnknown bool, f field) field {
 	read := f.Read
 	f.Name, f.Schema, f.check = "products", mapping.OrAny(f.Schema), "product"
 	f.Read = func(v document.Value) {
@@ -85,7 +85,7 @@ func chipsField(id func(attest.Claims) attest.Hex, what string, sizes ...int) fi
 
 const checkKernel = "kernel"
 
-// stockKernel refuses Debian's kernel on hardware. A draft that needs no waiver of that has the text otherwise.
+// stockKernel refuses Debian's kernel on hardware. otherwise is the draft when no waiver is needed.
 func (t *tee) stockKernel(otherwise string) field {
 	w := t.stockKernelWaiver()
 	return field{

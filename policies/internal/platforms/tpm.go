@@ -141,6 +141,33 @@ func (t *tpm) rootsField() field {
 	}
 }
 
+// RootsSchema allows what ReadRoots reads.
+var RootsSchema = document.Some(document.Matching("-----BEGIN CERTIFICATE-----"))
+
+// ReadRoots reads PEM text. A path would make a policy depend on where it is kept.
+func ReadRoots(v document.Value) []*x509.Certificate {
+	var roots []*x509.Certificate
+	for _, item := range v.Some() {
+		text, ok := item.Text()
+		if !ok {
+			continue
+		}
+		found := 0
+		for block, rest := pem.Decode([]byte(text)); block != nil; block, rest = pem.Decode(rest) {
+			found++
+			if cert, err := x509.ParseCertificate(block.Bytes); err != nil {
+				item.Faultf("PEM block %d is not a certificate: %v", found, err)
+			} else {
+				roots = append(roots, cert)
+			}
+		}
+		if found == 0 || found != strings.Count(text, "-----BEGIN") {
+			item.Faultf(`want whole PEM certificates, pasted and indented under a line that ends in "|"`)
+		}
+	}
+	return roots
+}
+
 // judgeManifestPCR requires the manifest's event in manifest.PCR, and no other before or after it.
 func judgeManifestPCR(r Recorder, c attest.Claims, digest []byte) {
 	quote, name, event := cmp.Or(c.TPM, new(attest.TPMClaims)), pcrName(manifest.PCR), manifest.PCREvent(digest)

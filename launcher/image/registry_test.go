@@ -9,6 +9,7 @@ import (
 	"log"
 	"net/http"
 	"net/http/httptest"
+	"os"
 	"path/filepath"
 	"strings"
 	"sync/atomic"
@@ -227,4 +228,83 @@ func TestCancelDuringDownload(t *testing.T) {
 	if _, err := s.Get(ctx, ref); !errors.Is(err, context.Canceled) || len(contents(t, s.Dir)) > 0 {
 		t.Errorf("got %v and the files %q", err, contents(t, s.Dir))
 	}
+}
+
+func TestTheNextPullGoesOn(t *testing.T) {
+	const cut = 40
+	for name, c := range map[string]struct {
+		damaged int // the layer whose file is, counted from 1
+		want    string
+	}{
+		"sound":             {0, "2 from 40"},
+		"a whole one isn't": {1, "1 from 0, 2 from 40"},
+		"the cut one isn't": {2, "2 from 40, 2 from 0"},
+	} {
+		reg, s, l := newRegistry(t), newStore(t), newLayout(t)
+		m := l.image("amd64", saying(t, "one"), saying(t, "two"))
+		ref := reg.push(t, l.publish(l.store(m)), "app:1")
+		last := gzipped(t, saying(t, "two"))
+		reg.intercept(func(w http.ResponseWriter, r *http.Request) bool {
+			if !strings.HasSuffix(r.URL.Path, m.Layers[1].Digest) {
+				return false
+			} else if r.Header.Get("Range") == "" {
+				w.Header().Set("Content-Length", fmt.Sprint(len(last)))
+				_, _ = w.Write(last[:cut])
+			} else {
+				w.Header().Set("Retry-After", "3600")
+				w.WriteHeader(http.StatusTooManyRequests)
+			}
+			return true
+		})
+		_, err := s.Get(t.Context(), ref)
+		it.Refused(t, err, "layer 2", "429")
+
+		asked := make(chan string, 10)
+		reg.intercept(func(_ http.ResponseWriter, r *http.Request) bool {
+			for i, layer := range m.Layers {
+				if from := 0; strings.HasSuffix(r.URL.Path, layer.Digest) {
+					_, _ = fmt.Sscanf(r.Header.Get("Range"), "bytes=%d-", &from)
+					asked <- fmt.Sprint(i+1, " from ", from)
+				}
+			}
+			return false
+		})
+		if c.damaged > 0 {
+			path := keptLayers(t, s, strings.TrimPrefix(m.Layers[c.damaged-1].Digest, "sha256:"))[0]
+			info, err := os.Stat(path)
+			it.Must(t, err)
+			write(t, path, make([]byte, info.Size()))
+		}
+		says(t, get(t, s, ref), "two")
+		var got []string
+		for len(asked) > 0 {
+			got = append(got, <-asked)
+		}
+		if left := keptLayers(t, s, "*"); strings.Join(got, ", ") != c.want || left != nil {
+			t.Errorf("%s: asked for the layers %q, want %q; left: %q", name, got, c.want, left)
+		}
+	}
+}
+
+func TestAPullThatCannotSucceedKeepsNothing(t *testing.T) {
+	reg, s, l := newRegistry(t), newStore(t), newLayout(t)
+	m := l.image("amd64", saying(t, "one"), saying(t, "two"))
+	ref := reg.push(t, l.publish(l.store(m)), "app:1")
+	reg.intercept(func(w http.ResponseWriter, r *http.Request) bool {
+		if strings.HasSuffix(r.URL.Path, m.Layers[1].Digest) {
+			http.NotFound(w, r)
+			return true
+		}
+		return false
+	})
+	_, err := s.Get(t.Context(), ref)
+	if it.Refused(t, err, "layer 2", "not found"); keptLayers(t, s, "*") != nil {
+		t.Errorf("left: %q", keptLayers(t, s, "*"))
+	}
+}
+
+func keptLayers(t *testing.T, s *Store, pattern string) []string {
+	paths, err := filepath.Glob(filepath.Join(s.root(), "work", "*", "layers", pattern))
+	it.Must(t, err)
+	return paths
 }

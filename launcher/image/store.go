@@ -59,7 +59,7 @@ func (s *Store) getRemote(ctx context.Context, ref string) (record, error) {
 	}
 	defer remote.Close()
 	want := record{Source: remote.Name(), Name: ref}
-	if want.Digest, err = remote.Resolve(ctx); err != nil {
+	if want.Digest, err = s.resolve(ctx, remote); err != nil {
 		return s.lastKnown(want, err)
 	}
 	// An image ID that stands in for a digest names no manifest.
@@ -71,6 +71,14 @@ func (s *Store) getRemote(ctx context.Context, ref string) (record, error) {
 		return record{}, err
 	}
 	return s.obtain(ctx, want, im)
+}
+
+// resolve does not keep a caller waiting for a slow registry if lastKnown has an answer.
+func (s *Store) resolve(ctx context.Context, remote *oci.Remote) (string, error) {
+	if _, ok := s.find(func(r record) bool { return r.Source == remote.Name() && !r.Superseded }); ok && s.Warn != nil {
+		return remote.ResolveWithin(ctx, 10*time.Second)
+	}
+	return remote.Resolve(ctx)
 }
 
 // lastKnown answers for a tag that could not be resolved. A registry that says
@@ -158,7 +166,12 @@ func (s *Store) obtain(ctx context.Context, want record, im *oci.Image) (record,
 	if have, ok := s.find(same); ok {
 		return s.alias(ctx, want, have)
 	}
-	return s.convert(ctx, dir, want, im)
+	drop := im.KeepLayers(filepath.Join(dir, "layers"), func(size int64) io.Writer { return s.meter(ctx, "resuming", want, size) })
+	r, err := s.convert(ctx, dir, want, im)
+	if !oci.Interrupted(ctx, err) {
+		drop()
+	}
+	return r, err
 }
 
 func (s *Store) convert(ctx context.Context, dir string, want record, im *oci.Image) (record, error) {

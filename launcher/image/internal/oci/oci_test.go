@@ -51,41 +51,17 @@ func serve(t *testing.T, handler http.HandlerFunc) *Remote {
 	r, err := OpenRemote(server.Listener.Addr().String() + "/app:1")
 	it.Must(t, err)
 	t.Cleanup(r.Close)
+	r.backoff.Duration = time.Millisecond
 	return r
 }
 
 func TestSilentRegistry(t *testing.T) {
 	r := serve(t, func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() })
-	r.guard.patience = 200 * time.Millisecond
+	r.guard.answerLimit = 200 * time.Millisecond
 	_, err := r.Resolve(t.Context())
 	it.Refused(t, err, "silent for 200ms")
 	if !errors.Is(err, ErrUnreachable) {
 		t.Errorf("%v does not count as unreachable", err)
-	}
-}
-
-// The download outlasts the guard's patience, and fails only when it falls silent.
-func TestStalledDownload(t *testing.T) {
-	const drips = 30
-	r := serve(t, func(w http.ResponseWriter, r *http.Request) {
-		if r.URL.Path == "/v2/" {
-			return
-		}
-		for range drips {
-			_, _ = w.Write([]byte{0})
-			_ = http.NewResponseController(w).Flush()
-			time.Sleep(20 * time.Millisecond)
-		}
-		<-r.Context().Done()
-	})
-	r.guard.patience = 500 * time.Millisecond
-	body, err := r.open(t.Context(), descriptor{Digest: "x"})
-	it.Must(t, err)
-	got, err := io.ReadAll(body)
-	it.Refused(t, err, "broke off", "silent for 500ms")
-	it.Must(t, body.Close())
-	if len(got) != drips {
-		t.Errorf("got %d bytes before the stall, want %d", len(got), drips)
 	}
 }
 

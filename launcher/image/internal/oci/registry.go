@@ -10,7 +10,9 @@ import (
 	"net"
 	"net/http"
 	"net/url"
+	"slices"
 	"strings"
+	"time"
 
 	"github.com/google/go-containerregistry/pkg/authn"
 	"github.com/google/go-containerregistry/pkg/name"
@@ -20,6 +22,9 @@ import (
 const manifestTypes = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, " +
 	"application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json"
 
+// greetingLimit is for the first request and the token together.
+const greetingLimit = 75 * time.Second
+
 // ErrUnreachable marks a failure that says nothing about the image: the registry
 // did not answer, or was out of service.
 var ErrUnreachable = errors.New("cannot reach the registry")
@@ -28,6 +33,7 @@ var ErrUnreachable = errors.New("cannot reach the registry")
 type Remote struct {
 	ref       name.Reference
 	guard     *guard
+	backoff   transport.Backoff
 	client    *http.Client // nil until the first request
 	anonymous bool
 }
@@ -38,7 +44,7 @@ func OpenRemote(ref string) (*Remote, error) {
 	if err != nil || strings.Contains(ref, "://") {
 		return nil, errors.New("it is neither an existing path nor a reference of the form [REGISTRY/]name[:TAG][@sha256:DIGEST], with the name in lower case")
 	}
-	return &Remote{ref: parsed, guard: newGuard(parsed.Context().RegistryStr())}, nil
+	return &Remote{ref: parsed, guard: newGuard(parsed.Context().RegistryStr()), backoff: backoff}, nil
 }
 
 // Close releases the connections.
@@ -54,7 +60,7 @@ func (r *Remote) Resolve(ctx context.Context) (string, error) {
 		return d.DigestStr(), nil
 	}
 	// Registries that ration pulls do not count a HEAD.
-	resp, err := r.request(ctx, http.MethodHead, "manifests/"+r.ref.Identifier())
+	resp, err := r.request(ctx, http.MethodHead, "manifests/"+r.ref.Identifier(), "")
 	if err != nil {
 		return "", err
 	}
@@ -62,7 +68,22 @@ func (r *Remote) Resolve(ctx context.Context) (string, error) {
 	if digest := resp.Header.Get("Docker-Content-Digest"); resp.StatusCode == http.StatusOK && validDigest.MatchString(digest) {
 		return digest, nil
 	}
+	// A GET would tell more of any other failure.
+	if code := resp.StatusCode; slices.Contains(busyStatuses, code) && code != http.StatusInternalServerError {
+		return "", r.explain(ctx, &transport.Error{StatusCode: code})
+	}
 	return readDocument(ctx, r, "the manifest", descriptor{file: r.ref.Identifier(), manifest: true}, new(json.RawMessage))
+}
+
+// ResolveWithin is Resolve for a caller who can do without: after limit the registry counts as unreachable.
+func (r *Remote) ResolveWithin(ctx context.Context, limit time.Duration) (string, error) {
+	brief, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	digest, err := r.Resolve(brief)
+	if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
+		return "", fmt.Errorf("%w %s: it gave no answer in %v", ErrUnreachable, r.ref.Context().RegistryStr(), limit)
+	}
+	return digest, err
 }
 
 // Image reads the documents of the image with the given digest.
@@ -71,23 +92,24 @@ func (r *Remote) Image(ctx context.Context, digest string) (*Image, error) {
 }
 
 func (r *Remote) open(ctx context.Context, d descriptor) (io.ReadCloser, error) {
+	return r.openAt(ctx, d, 0)
+}
+
+func (r *Remote) openAt(ctx context.Context, d descriptor, offset int64) (io.ReadCloser, error) {
 	// A descriptor's own URLs are ignored: they would let an image aim this machine anywhere.
 	path := "blobs/" + d.Digest
 	if d.manifest {
 		path = "manifests/" + d.file + d.Digest
 	}
-	resp, err := r.request(ctx, http.MethodGet, path)
-	if err != nil {
+	body := &download{ctx: ctx, remote: r, path: path, size: d.Size, offset: offset, tries: r.backoff}
+	if err := body.resume(body.get()); err != nil {
 		return nil, err
 	}
-	if err := transport.CheckError(resp, http.StatusOK); err != nil {
-		_ = resp.Body.Close() // err has what it said
-		return nil, r.explain(ctx, err)
-	}
-	return resp.Body, nil
+	return body, nil
 }
 
-func (r *Remote) request(ctx context.Context, method, path string) (*http.Response, error) {
+// request takes the value of a Range header, or none.
+func (r *Remote) request(ctx context.Context, method, path, span string) (*http.Response, error) {
 	if r.client == nil {
 		if err := r.connect(ctx); err != nil {
 			return nil, err
@@ -101,6 +123,9 @@ func (r *Remote) request(ctx context.Context, method, path string) (*http.Respon
 	}
 	if strings.HasPrefix(path, "manifests/") {
 		req.Header.Set("Accept", manifestTypes)
+	}
+	if span != "" {
+		req.Header.Set("Range", span)
 	}
 	resp, err := r.client.Do(req)
 	if err != nil {
@@ -116,10 +141,10 @@ func (r *Remote) connect(ctx context.Context) error {
 		return fmt.Errorf("read Docker's credentials for %s: %w", repo.RegistryStr(), err)
 	}
 	r.anonymous = auth == authn.Anonymous
-	// The greeting is a few bytes, so it gets a deadline on top of the guard's patience.
-	greeting, cancel := context.WithTimeout(ctx, 3*r.guard.patience)
+	// The greeting is a few bytes, so it gets a deadline on top of the guard's limits.
+	greeting, cancel := context.WithTimeout(ctx, greetingLimit)
 	defer cancel()
-	t, err := transport.NewWithContext(greeting, repo.Registry, auth, r.guard, []string{repo.Scope(transport.PullScope)})
+	t, err := transport.NewWithContext(greeting, repo.Registry, auth, retrying(r.guard, r.backoff), []string{repo.Scope(transport.PullScope)})
 	if err != nil {
 		return r.explain(ctx, err)
 	}
@@ -168,7 +193,7 @@ func (r *Remote) explain(ctx context.Context, err error) error {
 	if u, ok := errors.AsType[*url.Error](err); ok {
 		err = u.Err // the URL of a redirect can hold a token
 	}
-	if errors.Is(err, io.EOF) || errors.Is(err, context.DeadlineExceeded) {
+	if timeout, ok := errors.AsType[net.Error](err); ok && timeout.Timeout() || passing(err) {
 		return fmt.Errorf("%w %s: %w; check the network and HTTPS_PROXY", ErrUnreachable, host, err)
 	}
 	return fmt.Errorf("registry %s: %w", host, err)
@@ -186,7 +211,7 @@ func (r *Remote) explainStatus(host string, refusal *transport.Error) error {
 		return fmt.Errorf(`%s refused the credentials in Docker's configuration (%s); check the name, or run "docker login %[1]s"`, host, status)
 	case code == http.StatusNotFound:
 		return fmt.Errorf("not found on %s (%s); check the name and the tag", host, status)
-	case code == http.StatusTooManyRequests || code >= http.StatusInternalServerError:
+	case slices.Contains(busyStatuses, code) || code >= http.StatusInternalServerError:
 		return fmt.Errorf("%w %s: it answers %s; try again later", ErrUnreachable, host, status)
 	}
 	return fmt.Errorf("%s answers %s; check that it is a registry", host, status)

@@ -1,6 +1,7 @@
 package attest
 
 import (
+	"cmp"
 	"crypto/x509"
 	"fmt"
 	"slices"
@@ -135,31 +136,41 @@ func (r *run) crls(with *companions, issuer *x509.Certificate) (current *x509.Re
 	return current, authentic, fault
 }
 
+func (r *run) obtainCRL(n crlNeed) absence {
+	return r.obtain(n.request, func(with *companions) bool {
+		// A cached list that has expired still shows what it revoked.
+		current, authentic, _ := r.crls(with, n.issuer)
+		return current != nil || slices.ContainsFunc(n.subjects, func(c *x509.Certificate) bool {
+			crl, _ := listed(authentic, c)
+			return crl != nil
+		})
+	})
+}
+
 // checkRevocation records the three checks on revocation lists, and returns
 // false if a certificate is revoked. Any authentic list can show that, even one
 // that is out of date; only a current one can show the opposite.
 func (r *run) checkRevocation(needs ...crlNeed) bool {
-	var issuers, absent, faults, valid, revoked, clear []string
+	var issuers, absent, faults, valid, revoked, clear, outdated []string
+	var absentOutage, outdatedOutage *Outage
 	for _, n := range needs {
 		name := certName(n.issuer)
 		issuers = append(issuers, name)
-		absence := r.obtain(n.request, func(with *companions) bool {
-			// A cached list that has expired still shows what it revoked.
-			current, authentic, _ := r.crls(with, n.issuer)
-			return current != nil || slices.ContainsFunc(n.subjects, func(c *x509.Certificate) bool {
-				crl, _ := listed(authentic, c)
-				return crl != nil
-			})
-		})
+		missing := r.obtainCRL(n)
 		current, authentic, fault := r.crls(&r.with, n.issuer)
 		switch {
 		case current != nil:
 			valid = append(valid, fmt.Sprintf("that of %s is valid until %s", name, stamp(current.NextUpdate)))
 			r.used(n.file+".der", current.Raw)
+		case fault != "" && missing.outage != nil:
+			// The vendor's list would have taken its place. Unlike an absence, no policy waives this.
+			outdated = append(outdated, fmt.Sprintf("the list of %s %s, and %v", name, fault, missing.outage))
+			outdatedOutage = missing.outage
 		case fault != "":
 			faults = append(faults, fmt.Sprintf("the list of %s %s", name, fault))
 		default:
-			absent = append(absent, fmt.Sprintf("for %s %s", name, absence))
+			absent = append(absent, fmt.Sprintf("for %s %s", name, missing.why))
+			absentOutage = cmp.Or(absentOutage, missing.outage)
 		}
 		for _, c := range n.subjects {
 			if crl, entry := listed(authentic, c); crl != nil {
@@ -174,12 +185,14 @@ func (r *run) checkRevocation(needs ...crlNeed) bool {
 	}
 
 	if expected := "a revocation list from " + strings.Join(issuers, " and "); absent != nil {
-		r.undecided(CheckCRLPresent, expected, strings.Join(absent, "; "), hintFetch+"; a policy may waive this check")
+		r.lacks(CheckCRLPresent, expected, strings.Join(absent, "; "), hintFetch+"; a policy may waive this check", absentOutage)
 	} else {
 		r.check(CheckCRLPresent, true, expected, "present", "")
 	}
-	if faults != nil || valid != nil {
-		r.check(CheckCRLValid, faults == nil, "signed by its issuer and current at "+stamp(r.now),
+	if expected := "signed by its issuer and current at " + stamp(r.now); faults == nil && outdated != nil {
+		r.lacks(CheckCRLValid, expected, strings.Join(outdated, "; "), hintDates, outdatedOutage)
+	} else if faults != nil || valid != nil {
+		r.check(CheckCRLValid, faults == nil, expected,
 			either(faults == nil, strings.Join(valid, "; "), strings.Join(faults, "; ")), hintDates)
 	}
 	if revoked != nil || clear != nil {

@@ -37,6 +37,24 @@ func (e *Evidence) Attach(data []byte) error {
 	return nil
 }
 
+// AttachRelayed adds the certificates, revocation lists and TCB documents among files
+// that came from a party who is not trusted to choose the latest. They count as if
+// they had come with the evidence: a Source is still asked for newer ones.
+func (e *Evidence) AttachRelayed(files [][]byte) error {
+	var with companions
+	for _, file := range files {
+		f := finder{limit: maxCarried}
+		if err := f.search(file); err != nil {
+			return err
+		}
+		if with = with.plus(f.with.collateral()); with.count() > maxCarried {
+			return fmt.Errorf("it holds too many certificates and other items; the limit is %d", maxCarried)
+		}
+	}
+	e.with = e.with.plus(with)
+	return nil
+}
+
 // AttachDir attaches the files directly inside dir. It passes over those that
 // Attach would refuse, so a folder may hold anything else as well. Where
 // several files could serve, such as two event logs, one that fits is enough.
@@ -96,6 +114,11 @@ type companions struct {
 func (c *companions) count() int {
 	return len(c.certs) + len(c.crls) + len(c.documents) + len(c.logs) + len(c.signatures) +
 		len(c.publics) + len(c.keys) + len(c.pcrs) + len(c.damaged)
+}
+
+// collateral is the part that a vendor's service could have supplied.
+func (c *companions) collateral() companions {
+	return companions{certs: c.certs, crls: c.crls, documents: c.documents}
 }
 
 // plus returns the union, and changes neither operand. It keeps one copy of a

@@ -63,6 +63,15 @@ func TDXWithEarlyDocuments(t testing.TB) (Sample, vendortest.Files) {
 	return s, later.Files
 }
 
+// TDXWithOtherDocuments makes a sample, and documents of the same signer for another evaluation and time.
+func TDXWithOtherDocuments(t testing.TB, evaluation int, period mint.Period) (Sample, vendortest.Files) {
+	m := newTDXMachine()
+	s, _ := m.sample(t)
+	m.info, m.identity = mint.TCBInfo(evaluation, period), mint.QEIdentity(evaluation, period)
+	other, _ := m.sample(t)
+	return s, other.Files
+}
+
 func (m *tdxMachine) sample(t testing.TB) (Sample, []byte) {
 	quote, f := m.sign()
 	return Sample{quote, vendortest.Files{

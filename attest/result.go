@@ -12,6 +12,8 @@ type Check struct {
 	Actual    string `json:"actual"`
 	// Hint says what to do next. It is empty when OK.
 	Hint string `json:"hint,omitempty"`
+	// Outage is set if the check is undecided because a service failed.
+	Outage *Outage `json:"-"`
 }
 
 // The names of the checks that Verify makes; docs/checks.md describes each.

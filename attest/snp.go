@@ -2,6 +2,7 @@ package attest
 
 import (
 	"cmp"
+	"crypto/x509"
 	"fmt"
 	"slices"
 	"strings"
@@ -14,12 +15,19 @@ import (
 // verifySNP makes the checks on a report, and says whether it is authentic.
 func (r *run) verifySNP(report *snp.Report, anchors pki.Anchors) bool {
 	r.checkReportFormat(report)
-	key, absence := r.findEndorsement(report, anchors)
+	r.prefetch(func(r *run) { r.findEndorsement(report, anchors) }, func(r *run) {
+		for _, root := range anchors.Roots {
+			if product := report.Product(); root.Subject.CommonName == "ARK-"+product {
+				r.obtainCRL(crlNeed{issuer: root, request: Request{Kind: KindAMDCRL, Product: product, Signer: report.Signer()}})
+			}
+		}
+	})
+	key, missing := r.findEndorsement(report, anchors)
 	if key.leaf == nil {
 		r.Claims = snpClaims(report, nil)
 		if signer := report.Signer(); signer == snp.VCEK || signer == snp.VLEK {
-			r.undecided(CheckSignature, "a valid signature by the "+strings.ToUpper(signer),
-				"its certificate is needed: "+absence, certificateHint(report))
+			r.lacks(CheckSignature, "a valid signature by the "+strings.ToUpper(signer),
+				"its certificate is needed: "+missing.why, certificateHint(report), missing.outage)
 		}
 		return false
 	}
@@ -30,6 +38,10 @@ func (r *run) verifySNP(report *snp.Report, anchors pki.Anchors) bool {
 	ok := r.signed(CheckSignature, key.signs, "the "+strings.ToUpper(leaf.Kind),
 		either(fits(report, leaf), hintAltered, "the report was altered, or the certificate is for another chip or TCB"))
 
+	if missing.outage != nil {
+		r.lacks(CheckChain, "a chain to AMD's pinned root", "the issuer's certificate is needed: "+missing.why, hintFetch, missing.outage)
+		return false
+	}
 	// The root alone says what the product is: all else is compared with it.
 	var product, fault string
 	if p != nil {
@@ -130,12 +142,15 @@ type endorsement struct {
 }
 
 // findEndorsement returns the best certificate there is. That may be a wrong
-// one, so that the checks can say how it is wrong.
-func (r *run) findEndorsement(report *snp.Report, anchors pki.Anchors) (endorsement, string) {
+// one, so that the checks can say how it is wrong. The absence is that of the certificate,
+// or if there is one, that of its issuer's.
+func (r *run) findEndorsement(report *snp.Report, anchors pki.Anchors) (endorsement, absence) {
+	var noIssuer absence // of the last call of pathOf
 	pathOf := func(leaf *snp.Leaf) path {
+		noIssuer = absence{}
 		// AMD may come to issue an intermediate that is not pinned here.
 		if product := leaf.Product(); slices.Contains([]string{snp.Milan, snp.Genoa, snp.Turin}, product) {
-			r.obtain(Request{Kind: KindAMDChain, Product: product, Signer: leaf.Kind}, func(with *companions) bool {
+			noIssuer = r.obtain(Request{Kind: KindAMDChain, Product: product, Signer: leaf.Kind}, func(with *companions) bool {
 				return r.vendorPath(leaf.Certificate, with.certs, anchors) != nil
 			})
 		}
@@ -149,13 +164,13 @@ func (r *run) findEndorsement(report *snp.Report, anchors pki.Anchors) (endorsem
 		return p != nil && r.expired(p) == ""
 	}
 
-	absence := "none was supplied, and AMD serves none for a VLEK or a masked chip id"
+	missing := absence{why: "none was supplied, and AMD serves none for a VLEK or a masked chip id"}
 	if report.Signer() == snp.VCEK && !report.Masked() {
 		req := Request{Kind: KindVCEK, Product: report.Layout(), HWID: slices.Clone(report.Bytes(snp.ChipID))}
 		if req.TCB = TCB(report.TCB(snp.ReportedTCB, req.Product)); req.Product == snp.Turin {
 			req.HWID = req.HWID[:8]
 		}
-		absence = r.obtain(req, func(with *companions) bool { return slices.ContainsFunc(with.leaves(), sound) })
+		missing = r.obtain(req, func(with *companions) bool { return slices.ContainsFunc(with.leaves(), sound) })
 	}
 
 	var likely, others []*snp.Leaf
@@ -167,12 +182,21 @@ func (r *run) findEndorsement(report *snp.Report, anchors pki.Anchors) (endorsem
 		}
 	}
 	leaves := append(likely, others[:min(len(others), maxCarried)]...)
-	if len(leaves) == 0 {
-		return endorsement{}, absence
-	}
 	i := slices.IndexFunc(leaves, func(l *snp.Leaf) bool { return report.SignedBy(l.Certificate) })
+	if len(leaves) == 0 {
+		return endorsement{}, missing
+	}
+	// A host may keep a certificate that has expired or is for its earlier firmware, and AMD's would have replaced it.
+	if missing.outage != nil && (i < 0 && likely == nil || i >= 0 && r.now.After(leaves[i].NotAfter)) {
+		missing.why = fmt.Sprintf("none that fits and is in date was supplied, and %v", missing.outage)
+		return endorsement{}, missing
+	}
 	best := leaves[max(i, 0)]
-	return endorsement{best, pathOf(best), i >= 0}, ""
+	found := endorsement{best, pathOf(best), i >= 0}
+	if slices.ContainsFunc(slices.Concat(anchors.Intermediates, r.with.certs), func(ca *x509.Certificate) bool { return pki.Names(ca, best.RawIssuer, nil) }) {
+		return found, absence{}
+	}
+	return found, noIssuer
 }
 
 // snpClaims takes a nil leaf when there is none.

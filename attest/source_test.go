@@ -56,6 +56,10 @@ func (m *mirror) requests() (asked []string) {
 	return asked
 }
 
+func sameRequests(a, b []string) bool {
+	return slices.Equal(slices.Sorted(slices.Values(a)), slices.Sorted(slices.Values(b)))
+}
+
 // fetching returns a new verifier with a new client, as a new process would have.
 func fetching(t testing.TB, s attest.Sample, url, cacheDir string) *attest.Verifier {
 	client, err := collateral.New(collateral.Options{KDS: url, PCS: url, CacheDir: cacheDir})
@@ -101,7 +105,7 @@ func TestFetchOnceThenVerifyOffline(t *testing.T) {
 				})
 			}
 			group.Wait()
-			if got := m.requests(); !slices.Equal(got, tc.want) {
+			if got := m.requests(); !sameRequests(got, tc.want) {
 				t.Errorf("asked for\n%s\nwant\n%s", strings.Join(got, "\n"), strings.Join(tc.want, "\n"))
 			}
 
@@ -177,7 +181,7 @@ func TestOldDocumentsFromTheHostHideNoEarlyOnes(t *testing.T) {
 		}
 	}
 	want := []string{"/tdx/certification/v4/tcb?fmspc=00806f050000&update=early", "/tdx/certification/v4/qe/identity?update=early"}
-	if got := m.requests(); !slices.Equal(got, want) {
+	if got := m.requests(); !sameRequests(got, want) {
 		t.Errorf("asked for %v", got)
 	}
 }
@@ -218,7 +222,10 @@ func TestCollateralIssuedDuringTheFetch(t *testing.T) {
 	v := fetching(t, s, m.url, "")
 	issued := v.Now().AddDate(0, -1, 0)
 	clock := issued.Add(-time.Second)
+	var mu sync.Mutex
 	v.Now = func() time.Time {
+		mu.Lock()
+		defer mu.Unlock()
 		if m.requests() != nil {
 			clock = issued
 		}
@@ -268,7 +275,7 @@ func TestCapturedReportNeedsOnlyItsVCEKAndList(t *testing.T) {
 	m := newMirror(t, s.Files)
 	m.set(route, s.Files["vcek.der"])
 	attest.WantOutcome(t, attest.MustVerify(t, fetching(t, s, m.url, ""), e), "", "")
-	if got := m.requests(); !slices.Equal(got, []string{route, "/vcek/v1/Milan/crl"}) {
+	if got := m.requests(); !sameRequests(got, []string{route, "/vcek/v1/Milan/crl"}) {
 		t.Errorf("asked for %v", got)
 	}
 }

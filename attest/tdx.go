@@ -42,6 +42,11 @@ func (r *run) verifyTDX(q *tdx.Quote, anchors pki.Anchors) bool {
 	}
 	ok = r.checkValidity(p) && ok
 
+	rootList := crlNeed{p.root(), p[1:2], Request{Kind: KindRootCRL}, "root_crl"}
+	pckList := crlNeed{q.CA, p[:1], Request{Kind: KindPCKCRL, CA: ca}, "pck_crl"}
+	r.prefetch(
+		func(r *run) { r.checkDocument(CheckTCBInfo, q, p.root()) }, func(r *run) { r.checkDocument(CheckQEIdentity, q, p.root()) },
+		func(r *run) { r.obtainCRL(rootList) }, func(r *run) { r.obtainCRL(pckList) })
 	info := r.checkDocument(CheckTCBInfo, q, p.root())
 	identity := r.checkDocument(CheckQEIdentity, q, p.root())
 	issued := []*x509.Certificate{q.CA}
@@ -50,9 +55,8 @@ func (r *run) verifyTDX(q *tdx.Quote, anchors pki.Anchors) bool {
 			issued = append(issued, d.signer)
 		}
 	}
-	ok = r.checkRevocation(
-		crlNeed{p.root(), issued, Request{Kind: KindRootCRL}, "root_crl"},
-		crlNeed{q.CA, p[:1], Request{Kind: KindPCKCRL, CA: ca}, "pck_crl"}) && ok
+	rootList.subjects = issued
+	ok = r.checkRevocation(rootList, pckList) && ok
 	r.checkSupplied(p.root(), issued...)
 	ok = r.checkQuotingEnclave(q, identity.Document) && ok
 	r.checkTCBLevel(q, info.Document, identity.Document)
@@ -67,6 +71,8 @@ type signedDocument struct {
 	signer   *x509.Certificate
 	fault    string
 	noSigner bool
+	// lapsed is the latest evaluation among the authentic documents that have expired.
+	lapsed int
 }
 
 // checkDocument finds the TCB info or QE identity for q, and records its check.
@@ -81,8 +87,19 @@ func (r *run) checkDocument(name string, q *tdx.Quote, root *x509.Certificate) s
 		}
 	}
 	req.Update = r.verifier.TCBUpdate
-	absence := r.obtain(req, func(with *companions) bool { return r.bestDocument(with, kind, applies, root).Document != nil })
+	lapsed := 0
+	missing := r.obtain(req, func(with *companions) bool {
+		d := r.bestDocument(with, kind, applies, root)
+		lapsed = max(lapsed, d.lapsed)
+		return d.Document != nil
+	})
 	d := r.bestDocument(&r.with, kind, applies, root)
+
+	// A host or an owner must not take a verifier back behind an evaluation that has expired
+	// in its cache. The baseline's cache may hold early ones, which it did not ask for.
+	if d.Document != nil && missing.unmet && req.Update != "" && d.EvaluationNumber < lapsed {
+		d = signedDocument{fault: fmt.Sprintf("it has the evaluation number %d, which %d has replaced", d.EvaluationNumber, lapsed)}
+	}
 
 	expected := fmt.Sprintf("%s, signed and current at %s", subject, stamp(r.now))
 	switch {
@@ -90,12 +107,14 @@ func (r *run) checkDocument(name string, q *tdx.Quote, root *x509.Certificate) s
 		r.check(name, true, expected, fmt.Sprintf("evaluation number %d, valid until %s", d.EvaluationNumber, stamp(d.NextUpdate)), "")
 		r.used(name+".json", d.Raw)
 		r.used(name+"_issuer_chain.pem", pki.EncodePEM(d.signer, root))
+	case d.fault != "" && missing.outage != nil:
+		r.lacks(name, expected, fmt.Sprintf("%s, and %v", d.fault, missing.outage), hintDates, missing.outage)
 	case d.fault != "":
 		r.check(name, false, expected, d.fault, hintDates)
 	case d.noSigner:
-		r.undecided(name, expected, "the certificate of its signer was not supplied", "supply the issuer chain that Intel serves with it")
+		r.lacks(name, expected, "the certificate of its signer was not supplied", "supply the issuer chain that Intel serves with it", missing.outage)
 	default:
-		r.undecided(name, expected, absence, hintFetch)
+		r.lacks(name, expected, missing.why, hintFetch, missing.outage)
 	}
 	return d
 }
@@ -132,7 +151,9 @@ func (r *run) bestDocument(with *companions, kind string, applies func(*tdx.Docu
 			forged = "its signature is not that of the root's TCB signing key"
 		} else if applies(d) {
 			if f := r.documentFault(d, signer); f != "" {
-				fault = f
+				if fault = f; r.now.After(d.NextUpdate) {
+					best.lapsed = max(best.lapsed, d.EvaluationNumber)
+				}
 			} else if best.Document == nil || cmp.Or(d.EvaluationNumber-best.EvaluationNumber, d.IssueDate.Compare(best.IssueDate)) > 0 {
 				best.Document, best.signer = d, signer
 			}

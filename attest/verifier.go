@@ -1,11 +1,9 @@
 package attest
 
 import (
-	"bytes"
 	"context"
 	"crypto/x509"
 	"errors"
-	"fmt"
 	"slices"
 	"time"
 
@@ -26,7 +24,7 @@ type Verifier struct {
 	TPMRoots []*x509.Certificate
 	// Source is asked for what the evidence lacks, and always for revocation lists
 	// and TCB documents. It may be nil, and is never asked about simulated evidence
-	// or a TPM.
+	// or a TPM. It has 30 seconds for all that one verification needs.
 	Source Source
 	// TCBUpdate is the edition of Intel's documents to ask the Source for.
 	TCBUpdate TCBUpdate
@@ -46,6 +44,7 @@ func (v *Verifier) Verify(ctx context.Context, e *Evidence) (*Result, error) {
 		return nil, errors.New("no evidence to verify")
 	}
 	r := &run{ctx: ctx, verifier: v, now: v.now(), with: e.with, attached: e.attached, links: map[link]bool{}}
+	r.deadline, r.asked = time.Now().Add(fetchLimit), map[item]absence{}
 	r.Platform = e.Platform()
 	r.Simulated = r.Platform.Simulated()
 
@@ -81,6 +80,9 @@ type run struct {
 	now      time.Time
 	with     companions // grows as the Source answers
 	attached companions
+	// deadline is for all of the run's fetches together.
+	deadline time.Time
+	asked    map[item]absence
 	// links answers issued. The memo keeps good signatures only, and hostile
 	// evidence can have one bad certificate tried for each of its many leaves.
 	links map[link]bool
@@ -126,59 +128,22 @@ func (r *run) undecided(name, expected, actual, hint string) {
 	r.Checks = append(r.Checks, Check{Name: name, Undecided: true, Expected: expected, Actual: actual, Hint: hint})
 }
 
+// lacks records a check that is undecided for want of collateral.
+func (r *run) lacks(name, expected, actual, hint string, outage *Outage) {
+	r.undecided(name, expected, actual, either(outage == nil, hint, hintOutage))
+	r.Checks[len(r.Checks)-1].Outage = outage
+}
+
 // used records a file that a check rested on.
 func (r *run) used(name string, data []byte) {
 	r.Collateral = append(r.Collateral, File{name, slices.Clone(data)})
-}
-
-// obtain adds what the Source has for req to the companions. It does so even if they
-// are enough, where the host could have chosen an old list or document that is still in
-// date. If none is enough, it says why in words that end a Check's Actual.
-func (r *run) obtain(req Request, enough func(*companions) bool) (absence string) {
-	had := enough(&r.with)
-	if had && !req.Kind.renewed() {
-		return ""
-	}
-	absence = either(len(r.with.damaged) == 0, "none was supplied", "none that can be read was supplied")
-	if r.verifier.Source == nil || r.Simulated || r.Platform == TPM {
-		return absence
-	}
-	// Nothing in a document says which edition it is, so an early one is always asked for.
-	req.Supplied = had && req.Update != EarlyUpdate && enough(&companions{certs: r.with.certs, crls: r.attached.crls, documents: r.attached.documents})
-	// The files that usable approves are those that come back: read them once.
-	var last [][]byte
-	var fetched companions
-	read := func(files [][]byte) companions {
-		if !slices.EqualFunc(files, last, bytes.Equal) {
-			last, fetched = files, companions{}
-			for _, file := range files {
-				if found, err := readCompanions(file); err == nil && found.count() <= maxCarried {
-					fetched = fetched.plus(companions{certs: found.certs, crls: found.crls, documents: found.documents})
-				}
-			}
-		}
-		return fetched
-	}
-	// An answer must stand without the host's lists and documents, or a cache would keep any.
-	usable := func(files [][]byte) bool {
-		// A fetch takes time, and what it brings may have been issued meanwhile.
-		r.now = r.verifier.now()
-		return enough(new(companions{certs: r.with.certs}.plus(read(files))))
-	}
-	files, err := r.verifier.Source.Fetch(r.ctx, req, usable)
-	if err != nil {
-		return fmt.Sprintf("%s, and %v", absence, err)
-	}
-	if !had || usable(files) {
-		r.with = r.with.plus(read(files))
-	}
-	return absence + ", and what was fetched is something else"
 }
 
 // Hints that several checks share.
 const (
 	hintAltered = "the evidence was altered or damaged; get it again from the guest"
 	hintFetch   = "put it in the collateral folder (--collateral), or let it be fetched"
+	hintOutage  = "try again later, or name a mirror of the vendor's service"
 	hintDates   = "if this machine's clock is right, get it again from its issuer, or judge old evidence at the time it was made (--at)"
 )
 

@@ -132,6 +132,7 @@ type jobRequest struct {
 	Disclosure manifest.Disclosure `json:"disclosure,omitempty"`
 	Nonce      manifest.Bytes32    `json:"nonce,omitzero"`
 	Guest      wire.Keys           `json:"guest,omitzero"`
+	Collateral [][]byte            `json:"collateral,omitempty"`
 }
 
 func (b *Broker) readJob(ctx context.Context, r jobRequest) (policies.Job, error) {
@@ -163,7 +164,7 @@ func serveRelease(ctx context.Context, b *Broker, body []byte, w io.Writer) erro
 		if err != nil {
 			return nil, err
 		}
-		return b.Release(ctx, Request{Nonce: r.Nonce, Guest: r.Guest, Evidence: evidence, Job: job})
+		return b.Release(ctx, Request{Nonce: r.Nonce, Guest: r.Guest, Evidence: evidence, Job: job, Collateral: r.Collateral})
 	})(ctx, b, line, w)
 }
 

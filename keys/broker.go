@@ -33,7 +33,7 @@ type Releaser interface {
 	// Challenge issues a nonce that is good for one Release.
 	Challenge(ctx context.Context) (wire.Challenge, error)
 	// Release returns every secret that the manifest wants of the broker, or none.
-	// A refusal is an *Error. The nonce is spent either way.
+	// A refusal is an *Error. The nonce is spent either way, but not by a VendorOutage.
 	Release(ctx context.Context, r Request) (*wire.Release, error)
 	// RecordCheckpoint logs a checkpoint, and from then on refuses its sandbox's
 	// earlier ones to a manifest that does not ask for an older one.
@@ -47,6 +47,9 @@ type Request struct {
 	Guest    wire.Keys
 	Evidence []byte
 	Job      policies.Job
+	// Collateral is the vendor's files that the owner verified the guest with. The broker
+	// checks them as it does the evidence, looks for newer ones, and keeps none.
+	Collateral [][]byte
 }
 
 // Disclose returns job with only those of its openings that b needs.

@@ -114,7 +114,7 @@ func (c *Client) Release(ctx context.Context, r Request) (*wire.Release, error) 
 	if err != nil {
 		return nil, err
 	}
-	request.Nonce, request.Guest = r.Nonce, r.Guest
+	request.Nonce, request.Guest, request.Collateral = r.Nonce, r.Guest, r.Collateral
 	line, err := json.Marshal(request)
 	if err != nil {
 		return nil, err

@@ -21,6 +21,10 @@ import (
 const (
 	tenantHeader = "Cloister-Tenant"
 	maxAnswer    = 64 << 20
+
+	outageRetries = 2
+	// outagePatience leaves the last try the time that a verifier may wait for a vendor.
+	outagePatience = requestTimeout / 2
 )
 
 // Connect returns a client of the server at address, which must hold the key that
@@ -85,10 +89,18 @@ func (r *remote) send(ctx context.Context, tenant, name string, in []byte, out i
 	}
 	ctx, cancel := context.WithTimeout(ctx, operations[name].timeout()+5*time.Second)
 	defer cancel()
-	// Nothing was done for a request that was over the rate, so it can be sent again.
-	for pause := 100 * time.Millisecond; ; pause *= 2 {
+	// Nothing was done for a request that was over the rate or met an outage, so it can be sent again.
+	start, outages := time.Now(), 0
+	for backoff := 100 * time.Millisecond; ; backoff *= 2 {
 		err := r.post(ctx, tenant, name, in, out)
-		if e, ok := errors.AsType[*Error](err); !ok || e.Code != RateLimited || pause > 2*time.Second {
+		e, ok := errors.AsType[*Error](err)
+		pause := backoff
+		if ok && e.Code == VendorOutage {
+			pause = time.Duration(min(e.RetryAfter, 3600)) * time.Second
+			if outages++; outages > outageRetries || time.Since(start)+pause > outagePatience {
+				return err
+			}
+		} else if !ok || e.Code != RateLimited || pause > 2*time.Second {
 			return err
 		}
 		select {

@@ -24,6 +24,9 @@ const (
 	RateLimited Code = "rate_limited"
 	// Unavailable means that the broker failed. Only its own log says why.
 	Unavailable Code = "unavailable"
+	// VendorOutage means that the evidence could not be judged, as AMD's or Intel's service
+	// failed. Nothing was spent or logged, so the same request may be sent again.
+	VendorOutage Code = "vendor_outage"
 )
 
 // The checks that a broker makes besides a policy's own.
@@ -38,6 +41,8 @@ type Error struct {
 	Message string `json:"message"`
 	// Checks are those that a refused release failed.
 	Checks []attest.Check `json:"checks,omitempty"`
+	// RetryAfter is how many seconds to wait after a VendorOutage.
+	RetryAfter int `json:"retry_after,omitempty"`
 
 	// secret is the one whose policy refused, if any did.
 	secret string

@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"strconv"
 	"strings"
 	"time"
 
@@ -30,6 +31,7 @@ var statuses = map[Code]int{
 	Refused: http.StatusForbidden, Unauthenticated: http.StatusUnauthorized, Forbidden: http.StatusForbidden,
 	Invalid: http.StatusBadRequest, NotFound: http.StatusNotFound, Conflict: http.StatusConflict,
 	TooLarge: http.StatusRequestEntityTooLarge, RateLimited: http.StatusTooManyRequests, Unavailable: http.StatusServiceUnavailable,
+	VendorOutage: http.StatusServiceUnavailable,
 }
 
 func (op operation) timeout() time.Duration {
@@ -78,6 +80,10 @@ func (s *Server) handle(w http.ResponseWriter, r *http.Request) {
 	if err != nil && !told {
 		answer, level = fail(Unavailable, "the broker failed; its operator can see why"), slog.LevelError
 		fields = append(fields, slog.String("error", err.Error()))
+	}
+	if told && answer.Code == VendorOutage {
+		level, fields = slog.LevelWarn, append(fields, slog.String("error", answer.Message))
+		w.Header().Set("Retry-After", strconv.Itoa(answer.RetryAfter))
 	}
 	if err != nil {
 		outcome = string(answer.Code)

@@ -7,7 +7,9 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"strings"
+	"time"
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
@@ -18,6 +20,9 @@ import (
 
 // maxJudges bounds the policies that are kept parsed.
 const maxJudges = 1024
+
+// minRetryAfter is for an outage whose end the vendor does not name.
+const minRetryAfter = 5 * time.Second
 
 const checkWaivers = "release_allow"
 
@@ -107,7 +112,12 @@ func (j *judge) appraise(ctx context.Context, name string, evidence *attest.Evid
 		return nil, err
 	}
 	err = j.policy.Appraise(result, expect).Err()
-	if refusal, ok := errors.AsType[*policies.Refusal](err); ok {
+	if refusal, ok := errors.AsType[*policies.Refusal](err); ok && refusal.Outage() != nil {
+		err = &Error{
+			Code: VendorOutage, Message: fmt.Sprintf("the broker could not judge the guest: %v; try again later", refusal.Outage()),
+			RetryAfter: int(math.Ceil(max(refusal.Outage().RetryAfter, minRetryAfter).Seconds())),
+		}
+	} else if ok {
 		err = &Error{Code: Refused, Message: fmt.Sprintf("secret %q: %v", name, refusal), Checks: refusal.Checks, secret: name}
 	}
 	return result, err

@@ -1,6 +1,7 @@
 package keys
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -19,6 +20,9 @@ const (
 	// These bound what one manifest may want of one broker.
 	maxWanted       = 256
 	maxReleaseBytes = 4 << 20
+
+	maxCollateralFiles = 16
+	maxCollateralBytes = 1 << 20
 )
 
 // errChanged means that a secret got another version or policy while it was judged.
@@ -98,7 +102,7 @@ func (b *Broker) release(ctx context.Context, r Request) (*wire.Release, error) 
 	var draft Entry
 	secrets, release, err := b.decide(ctx, r, &draft)
 	verdict, refused := errors.AsType[*Error](err)
-	if err != nil && !refused {
+	if err != nil && (!refused || verdict.Code == VendorOutage) {
 		return nil, err
 	}
 	// A caller who hangs up does not escape the log.
@@ -147,6 +151,11 @@ func (b *Broker) decide(ctx context.Context, r Request, e *Entry) ([]held, *wire
 	evidence, err := attest.Parse(r.Evidence)
 	if err != nil {
 		return nil, nil, fail(Refused, "refused: the guest's evidence is unreadable: %v", err)
+	}
+	if len(r.Collateral) > maxCollateralFiles || len(bytes.Join(r.Collateral, nil)) > maxCollateralBytes {
+		return nil, nil, fail(TooLarge, "the request has more collateral than %d files or %dM", maxCollateralFiles, maxCollateralBytes>>20)
+	} else if err := evidence.AttachRelayed(r.Collateral); err != nil {
+		return nil, nil, fail(Invalid, "the request's collateral is unreadable: %.200v", err)
 	}
 	reportData := r.Guest.BindRelease(wire.Challenge{Broker: b.Key(), Nonce: r.Nonce})
 	expect := policies.Expect{ReportData: reportData[:], Job: &r.Job, Time: b.now()}

@@ -104,8 +104,8 @@ func (p *plan) openCollateral() (err error) {
 	}
 	if p.source = p.Collateral; p.source == nil {
 		p.source, err = collateral.New(collateral.Options{
-			CacheDir: p.Dirs.Collateral(),
-			KDS:      cmp.Or(os.Getenv("CLOISTER_KDS_URL"), collateral.AMDKDS), PCS: cmp.Or(os.Getenv("CLOISTER_PCS_URL"), collateral.IntelPCS),
+			CacheDir: p.Dirs.Collateral(), HandOver: p.HandOverRefresh,
+			KDS: cmp.Or(os.Getenv("CLOISTER_KDS_URL"), collateral.AMDKDS), PCS: cmp.Or(os.Getenv("CLOISTER_PCS_URL"), collateral.IntelPCS),
 		})
 	}
 	return err

@@ -3,9 +3,11 @@ package launcher
 import (
 	"context"
 	"fmt"
+	"path/filepath"
 	"slices"
 	"strings"
 
+	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/keys"
@@ -145,7 +147,7 @@ func (vg *verifiedGuest) carry(ctx context.Context, b *broker) (Release, error) 
 	if err := vg.conn.Receive(&answer); err != nil {
 		return Release{}, err
 	}
-	release, err := b.Release(ctx, keys.Request{Nonce: challenge.Nonce, Guest: vg.keys, Evidence: answer.Evidence, Job: b.shown})
+	release, err := b.Release(ctx, keys.Request{Nonce: challenge.Nonce, Guest: vg.keys, Evidence: answer.Evidence, Job: b.shown, Collateral: vg.vendorFiles()})
 	if err != nil {
 		return Release{}, err
 	}
@@ -154,4 +156,18 @@ func (vg *verifiedGuest) carry(ctx context.Context, b *broker) (Release, error) 
 		return Release{}, err
 	}
 	return Release{release.Record, record}, vg.conn.Send(release)
+}
+
+// vendorFiles spare a broker its own requests for certificates, and serve it in an outage.
+func (vg *verifiedGuest) vendorFiles() (files [][]byte) {
+	if vg.job.Platform == attest.TPM {
+		return nil
+	}
+	for _, file := range vg.verified.Collateral {
+		// Event logs and a TPM's structures come anew with each piece of evidence.
+		if filepath.Ext(file.Name) != ".bin" {
+			files = append(files, file.Data)
+		}
+	}
+	return files
 }

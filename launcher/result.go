@@ -164,7 +164,9 @@ func (e *RefusedError) Unwrap() error { return e.Err }
 
 // asRefusal marks err as a refusal if a policy, a broker or the agent made it one.
 func asRefusal(err error, nothingSent bool) error {
-	if refusal, ok := errors.AsType[*policies.Refusal](err); ok {
+	if refusal, ok := errors.AsType[*policies.Refusal](err); ok && refusal.Outage() != nil {
+		return fmt.Errorf("could not judge the guest: %w; try again later", refusal.Outage())
+	} else if ok {
 		return &RefusedError{Checks: refusal.Checks, NothingSent: nothingSent, Err: err}
 	}
 	if e, ok := errors.AsType[*keys.Error](err); ok && slices.Contains([]keys.Code{keys.Refused, keys.Unauthenticated, keys.Forbidden, keys.NotFound}, e.Code) {

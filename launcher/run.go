@@ -9,6 +9,7 @@ import (
 	"fmt"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/collateral"
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/launcher/host"
 )
@@ -28,6 +29,8 @@ type Client struct {
 	// Collateral supplies the certificates and lists of AMD and Intel. Nil asks
 	// their services, or $CLOISTER_KDS_URL and $CLOISTER_PCS_URL, through the cache.
 	Collateral attest.Source
+	// HandOverRefresh is the collateral.Options.HandOver for a nil Collateral.
+	HandOverRefresh func(collateral.Refresh) error
 	// Accel is "kvm", "tcg", or empty for KVM where it works. A Runner ignores it.
 	Accel string
 	// Cold boots every VM, where a simulated one would be restored from a snapshot.

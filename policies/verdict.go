@@ -64,6 +64,15 @@ func (r *Refusal) Undecided() bool {
 	return len(r.Checks) > 0 && !slices.ContainsFunc(r.Checks, func(c attest.Check) bool { return !c.Undecided })
 }
 
+// Outage returns the failure of a vendor's service that left the evidence undecided, or
+// nil. With one, r is no verdict, and the same evidence may be accepted later.
+func (r *Refusal) Outage() *attest.Outage {
+	if i := slices.IndexFunc(r.Checks, func(c attest.Check) bool { return c.Outage != nil }); i >= 0 && r.Undecided() {
+		return r.Checks[i].Outage
+	}
+	return nil
+}
+
 // Error is one line, such as "refused (simulated): measurement is not in the policy".
 func (r *Refusal) Error() string {
 	text := "refused"

@@ -4,8 +4,10 @@ import (
 	"bytes"
 	"context"
 	"crypto/sha512"
+	"crypto/tls"
 	"encoding/binary"
 	"encoding/json"
+	"errors"
 	"net"
 	"net/http"
 	"net/http/httptest"
@@ -20,6 +22,7 @@ import (
 	"github.com/rogpeppe/go-internal/testscript"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/collateral"
 	"github.com/cloister/cloister/attest/measure"
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/launcher"
@@ -163,13 +166,40 @@ func (*reportOnly) VMM() string   { return "none" }
 func (*reportOnly) Accel() string { return "none" }
 func (*reportOnly) Destroy()      {}
 
-func (*reportOnly) Dial() (net.Conn, error) {
+func (r *reportOnly) Dial() (net.Conn, error) {
 	report := make([]byte, 1184)
 	// Version, policy, algorithm, the CPUID of a Milan, and a chip id.
 	report[0], report[0x0a], report[0x34], report[0x188], report[0x189], report[0x1a0] = 3, 3, 1, 0x19, 1, 0xc1
 	near, far := net.Pipe()
-	go impostor(far, &wire.Hello{Evidence: report})
+	go func() {
+		// Nothing but the signature is left to find fault with.
+		secure, hello := tls.Server(far, tlsConfig(newKey())), wire.Hello{Evidence: report}
+		if secure.Handshake() == nil {
+			bound, _ := hello.Keys.BindChannel(secure.ConnectionState())
+			copy(report[0x50:], bound[:])
+			copy(report[0xc0:], r.spec.Manifest[:])
+			_ = wire.NewConn(secure).Send(&hello)
+			_, _ = secure.Read(make([]byte, 1))
+		}
+	}()
 	return near, nil
+}
+
+func TestAVendorsOutageFailsARunAndRefusesNothing(t *testing.T) {
+	needVM(t)
+	mirror := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusForbidden) }))
+	defer mirror.Close()
+	source, err := collateral.New(collateral.Options{KDS: mirror.URL})
+	check(t, err)
+	policy, err := policies.Parse("p", []byte("version: 1\nmanifest: any\nplatforms: {snp: {products: any, measurements: any, allow: [stock_kernel]}}"))
+	check(t, err)
+	client := newClient(t)
+	client.Kernel, client.Runner, client.Collateral = "stock", new(reportOnly), source
+	result, err := client.Run(t.Context(), launcher.Job{Platform: attest.SNP, Policy: policy, Command: []string{"true"}})
+	_, refused := errors.AsType[*launcher.RefusedError](err)
+	if _, outage := errors.AsType[*attest.Outage](err); refused || !outage || result.ExitStatus != 125 {
+		t.Errorf("status %d: %v", result.ExitStatus, err)
+	}
 }
 
 func TestARunOnHardwareAsksForCollateral(t *testing.T) {

@@ -16,6 +16,9 @@ import (
 const (
 	entryVersion = 1
 	maxInMemory  = 1024
+	// unchecked starts the key of an answer that came when no verifier was waiting. It is
+	// kept apart, and replaces the entry proper once a verifier has found it sound.
+	unchecked = "unchecked "
 )
 
 // An entry is one cached answer, and the content of its file.
@@ -39,26 +42,43 @@ func cachePath(dir, key, suffix string) string {
 }
 
 // entries yields the entry in memory, then the one on disk, which another
-// process may have renewed.
-func (c *cache) entries(key string) iter.Seq[entry] {
-	return func(yield func(entry) bool) {
-		if e, ok := c.memory.get(key); ok && !yield(e) || c.dir == "" {
-			return
-		}
-		var e entry
-		if data, err := os.ReadFile(cachePath(c.dir, key, ".json")); err == nil && json.Unmarshal(data, &e) == nil && e.Version == entryVersion {
-			yield(e)
+// process may have renewed, and then the unchecked ones. With each comes whether it is checked.
+func (c *cache) entries(key string) iter.Seq2[entry, bool] {
+	return func(yield func(entry, bool) bool) {
+		for _, k := range []string{key, unchecked + key} {
+			if e, ok := c.memory.get(k); ok && !yield(e, k == key) {
+				return
+			}
+			if e, ok := c.read(k); ok && !yield(e, k == key) {
+				return
+			}
 		}
 	}
 }
 
-func (c *cache) store(key string, e entry) {
+func (c *cache) read(key string) (e entry, ok bool) {
+	if c.dir == "" {
+		return e, false
+	}
+	data, err := os.ReadFile(cachePath(c.dir, key, ".json"))
+	return e, err == nil && json.Unmarshal(data, &e) == nil && e.Version == entryVersion
+}
+
+func (c *cache) write(key string, e entry) {
 	// Of the callers that shared an answer, one writes it.
 	if old := c.memory.put(key, e); c.dir == "" || old.Fetched.Equal(e.Fetched) {
 		return
 	}
 	if data, err := json.Marshal(e); err == nil {
 		writeIfPossible(cachePath(c.dir, key, ".json"), data)
+	}
+}
+
+// store keeps an entry that a verifier has found sound.
+func (c *cache) store(key string, e entry) {
+	c.write(key, e)
+	if c.memory.remove(unchecked + key); c.dir != "" {
+		_ = os.Remove(cachePath(c.dir, unchecked+key, ".json")) // there seldom is one
 	}
 }
 
@@ -69,7 +89,7 @@ func writeIfPossible(path string, data []byte) {
 }
 
 // A table is a map of bounded size that is safe for concurrent use.
-type table[V entry | answer] struct {
+type table[V entry | *flight] struct {
 	mu     sync.Mutex
 	values map[string]V
 }
@@ -79,6 +99,12 @@ func (t *table[V]) get(key string) (V, bool) {
 	defer t.mu.Unlock()
 	v, ok := t.values[key]
 	return v, ok
+}
+
+func (t *table[V]) remove(key string) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	delete(t.values, key)
 }
 
 // put returns the value that it replaced. A full table drops one at random.

@@ -4,18 +4,16 @@
 // Service (PCS) or a mirror of either.
 //
 // Nothing here is trusted. The verifier checks every signature and date, and
-// only what it finds sound is cached.
+// only what it finds sound replaces what is cached.
 package collateral
 
 import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"strings"
+	"sync"
 	"time"
-
-	"golang.org/x/sync/singleflight"
 
 	"github.com/cloister/cloister/attest"
 )
@@ -30,8 +28,9 @@ const (
 	// refreshAfter is when a list or document that is still in date is fetched
 	// again if it can be. AMD's lists last for months, and revocation cannot wait.
 	refreshAfter = 24 * time.Hour
-	// answerLife is how long any answer, a failure too, serves further callers.
-	answerLife = time.Minute
+	// briefWait is the wait for a service whose answer the verifier can do without, or
+	// that was lately silent. With none, a host could hide a newer list from an empty cache.
+	briefWait = 3 * time.Second
 )
 
 // Options say where collateral may come from. The zero value names no place.
@@ -43,28 +42,32 @@ type Options struct {
 	//
 	// PCS may end in "?update=early", for attest.EarlyUpdate whatever is requested.
 	KDS, PCS string
+	// Patient waits for every service, where otherwise a sound answer at hand would serve.
+	Patient bool
+	// HandOver, if set, starts r.Run in a process that can outlive this one. Without it, or
+	// if it fails, a goroutine refreshes the cache, and may not finish before the program ends.
+	HandOver func(r Refresh) error
 }
 
 // A Client is an attest.Source. It is safe for concurrent use, and callers that
 // want the same thing at once share one request.
 type Client struct {
-	kds, pcs *service // nil when not to be contacted
-	early    bool
-	cache    cache
-	answers  table[answer]
-	flights  singleflight.Group
-	now      func() time.Time
-}
+	options   Options
+	kds, pcs  *service // nil when not to be contacted
+	early     bool
+	cache     cache
+	now       func() time.Time
+	briefWait time.Duration
 
-// An answer is what a service last said, sound or not.
-type answer struct {
-	entry
-	err error
+	starting sync.Mutex // held to add to flights
+	flights  table[*flight]
+	// refreshing has the first URL of each request that is being fetched with no caller waiting.
+	refreshing sync.Map
 }
 
 // New returns a Client. It touches neither disk nor network.
 func New(o Options) (*Client, error) {
-	c := &Client{cache: cache{dir: o.CacheDir}, now: time.Now}
+	c := &Client{options: o, cache: cache{dir: o.CacheDir}, now: time.Now, briefWait: briefWait}
 	var kdsErr, pcsErr error
 	o.PCS, c.early = strings.CutSuffix(o.PCS, "?"+earlyUpdate)
 	c.kds, kdsErr = newService("AMD's KDS", o.KDS, o.CacheDir)
@@ -75,43 +78,36 @@ func New(o Options) (*Client, error) {
 	return c, nil
 }
 
-// Fetch implements attest.Source.
+// Fetch implements attest.Source. What is cached and sound is returned at once, and
+// refreshed afterwards if it is over a day old.
 func (c *Client) Fetch(ctx context.Context, r attest.Request, usable func([][]byte) bool) ([][]byte, error) {
 	routes, err := c.routes(r)
 	if err != nil {
 		return nil, err
 	}
-	var cached *entry
-	outdated := false
-	for _, route := range routes {
-		for e := range c.cache.entries(route.key) {
-			if !usable(e.Files) {
-				outdated = true
-				continue
-			}
-			c.cache.memory.put(route.key, e)
-			// A certificate does not change while it is valid.
-			if age := c.now().Sub(e.Fetched); r.Kind == attest.KindVCEK || age >= 0 && age < refreshAfter {
-				return e.Files, nil
-			}
-			cached = &e
-		}
-		// The next route is another edition, which is no reason to pass over this one.
-		if cached != nil {
-			break
-		}
+	cached, outdated := c.lookUp(r, routes, usable)
+	offline := r.Supplied || routes[0].service == nil
+	switch {
+	case cached != nil && (offline || c.fresh(r, *cached)):
+		return cached.Files, nil
+	case cached != nil && !c.options.Patient:
+		c.refresh(ctx, r, routes)
+		return cached.Files, nil
+	case offline && outdated:
+		return nil, errors.New("the cached one is not valid at that time, and fetching is off")
+	case offline:
+		return nil, errors.New("none is cached, and fetching is off")
 	}
 
 	var unsound [][]byte
 	for _, route := range routes {
-		if route.service == nil || r.Supplied {
-			if outdated {
-				err = cmp.Or(err, errors.New("the cached one is not valid at that time, and fetching is off"))
-			}
-			err = cmp.Or(err, errors.New("none is cached, and fetching is off"))
+		if route.service == nil {
 			break
 		}
-		a := c.ask(ctx, route)
+		a, answered := c.await(ctx, r, route)
+		if !answered {
+			c.refresh(ctx, r, routes)
+		}
 		if a.err == nil && usable(a.Files) {
 			c.cache.store(route.key, a.entry)
 			return a.Files, nil
@@ -119,7 +115,7 @@ func (c *Client) Fetch(ctx context.Context, r attest.Request, usable func([][]by
 		if a.err == nil {
 			unsound = a.Files
 		} else if err = cmp.Or(err, a.err); !errors.Is(a.err, errNotFound) {
-			err = a.err
+			err, unsound = a.err, nil
 			break
 		}
 	}
@@ -132,30 +128,68 @@ func (c *Client) Fetch(ctx context.Context, r attest.Request, usable func([][]by
 	return nil, err
 }
 
-// ask makes the request, unless it is under way or was just made.
-func (c *Client) ask(ctx context.Context, r route) answer {
-	if err := ctx.Err(); err != nil {
-		return answer{err: err}
+func (c *Client) fresh(r attest.Request, e entry) bool {
+	// A certificate does not change while it is valid.
+	age := c.now().Sub(e.Fetched)
+	return r.Kind == attest.KindVCEK || age >= 0 && age < refreshAfter
+}
+
+// lookUp returns the latest sound entry, if any, and whether it passed over another.
+func (c *Client) lookUp(r attest.Request, routes []route, usable func([][]byte) bool) (cached *entry, outdated bool) {
+	for _, route := range routes {
+		for e, checked := range c.cache.entries(route.key) {
+			if cached != nil && !e.Fetched.After(cached.Fetched) && !c.fresh(r, e) {
+				continue
+			}
+			if !usable(e.Files) {
+				outdated = true
+				continue
+			}
+			if cached = &e; checked {
+				c.cache.memory.put(route.key, e)
+			} else {
+				c.cache.store(route.key, e)
+			}
+			if c.fresh(r, e) {
+				break
+			}
+		}
+		// The next route is another edition, which is no reason to pass over this one.
+		if cached != nil {
+			break
+		}
 	}
-	done := c.flights.DoChan(r.url, func() (any, error) {
-		if a, ok := c.answers.get(r.url); ok && c.now().Sub(a.Fetched) < answerLife {
-			return a, nil
-		}
-		// Others may be waiting too, so one caller's leaving must not end it.
-		files, err := r.service.get(context.WithoutCancel(ctx), r)
-		if err != nil {
-			err = fmt.Errorf("%s: %w", r.service.name, err)
-		}
-		a := answer{entry{Version: entryVersion, Fetched: c.now(), Files: files}, err}
-		if !errors.Is(err, errRateLimited) { // the service's own pause governs that
-			c.answers.put(r.url, a)
-		}
-		return a, nil
-	})
+	return cached, outdated
+}
+
+// await asks a service, and waits for as long as the answer is worth.
+func (c *Client) await(ctx context.Context, r attest.Request, route route) (a answer, answered bool) {
+	s := route.service
+	silent, f := s.silence.running(), c.start(ctx, route)
+	var patience <-chan time.Time
+	switch {
+	case c.options.Patient:
+	case r.Optional && silent:
+		patience = time.After(0)
+	case r.Optional || silent:
+		patience = time.After(c.briefWait - time.Since(f.began))
+	}
 	select {
-	case result := <-done:
-		return result.Val.(answer)
+	case <-f.done:
+	case <-patience:
 	case <-ctx.Done():
-		return answer{err: ctx.Err()}
+		if errors.Is(ctx.Err(), context.Canceled) {
+			return answer{err: ctx.Err()}, true
+		}
 	}
+	if f.landed() {
+		return f.answer, true
+	}
+	if outage := s.outage(route, errRateLimited); route.paced && outage.RetryAfter > 0 && !s.pause.running() {
+		return answer{err: outage}, false // it waits for its turn, which says nothing of the service
+	}
+	if !silent {
+		c.waitedInVain(s, f)
+	}
+	return answer{err: s.outage(route, errSilent)}, false
 }

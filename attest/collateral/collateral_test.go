@@ -116,6 +116,10 @@ func TestVCEKRequestsArePaced(t *testing.T) {
 	c.kds.interval = time.Hour
 	wantFetch(t, c, attest.Request{Kind: attest.KindVCEK, Product: "Milan", HWID: []byte{1}}, "[answer]")
 	wantFetch(t, c, attest.Request{Kind: attest.KindVCEK, Product: "Milan", HWID: []byte{2}}, "rate limited")
+	_, err := c.Fetch(t.Context(), attest.Request{Kind: attest.KindVCEK, Product: "Milan", HWID: []byte{3}}, nil)
+	if outage, ok := errors.AsType[*attest.Outage](err); !ok || outage.RetryAfter < 59*time.Minute || c.kds.silence.running() {
+		t.Errorf("a chip that must wait its turn gives %#v", err)
+	}
 	wantFetch(t, c, crlRequest, "[answer]")
 	s.want(t, 2)
 }
@@ -147,6 +151,10 @@ func TestFailures(t *testing.T) {
 		wantFetch(t, c, crlRequest, tc.want)
 		wantFetch(t, c, crlRequest, tc.want) // the answer is remembered
 		s.want(t, tc.requests)
+		_, err := c.Fetch(t.Context(), crlRequest, func([][]byte) bool { return true })
+		if _, outage := errors.AsType[*attest.Outage](err); outage != (err != nil && !errors.Is(err, errNotFound)) {
+			t.Errorf("%v: an outage: %v", err, outage)
+		}
 	}
 	elsewhere.want(t, 0)
 }
@@ -184,6 +192,7 @@ func TestAListIsRefreshedDailyAndKeptIfThatFails(t *testing.T) {
 		return fmt.Sprint("answer ", n)
 	})
 	c, now := s.client(t, t.TempDir()), time.Now()
+	c.options.Patient = true
 	c.now = func() time.Time { return now }
 	vcek := attest.Request{Kind: attest.KindVCEK, Product: "Genoa"}
 	wantFetch(t, c, vcek, "answer 1")

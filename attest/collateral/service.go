@@ -12,6 +12,8 @@ import (
 	"strings"
 	"sync"
 	"time"
+
+	"github.com/cloister/cloister/attest"
 )
 
 const (
@@ -19,13 +21,16 @@ const (
 	maxAttempts    = 4
 	requestTimeout = 20 * time.Second
 	// maxWait is the longest that a request waits, in all, for its turn.
-	maxWait = 30 * time.Second
+	maxWait = 25 * time.Second
 	// kdsInterval is how often AMD's service gives one address a VCEK.
 	kdsInterval = 10 * time.Second
+	// silenceLife is how long a service counts as silent, unless it answers.
+	silenceLife = time.Minute
 )
 
 var (
 	errNotFound    = errors.New("not found")
+	errSilent      = errors.New("it gave no answer in time")
 	errRateLimited = errors.New("rate limited")
 )
 
@@ -36,11 +41,11 @@ type service struct {
 	// interval parts paced requests. backoff is the first pause after a refusal
 	// that names none.
 	interval, backoff time.Duration
-	// pauseFile, if set, shares a Retry-After with other processes.
-	pauseFile string
+	// pause holds back every request, after a Retry-After. silence runs after one was waited for in vain.
+	pause, silence *timer
 
-	mu                  sync.Mutex
-	notBefore, nextTurn time.Time
+	mu       sync.Mutex
+	nextTurn time.Time
 }
 
 // newService returns nil for an empty base.
@@ -61,9 +66,7 @@ func newService(name, base, cacheDir string) (*service, error) {
 	default:
 		s.name = "the mirror at " + u.Host
 	}
-	if cacheDir != "" {
-		s.pauseFile = cachePath(cacheDir, s.base, ".pause")
-	}
+	s.pause, s.silence = newTimer(cacheDir, s.base, ".pause"), newTimer(cacheDir, s.base, ".silence")
 	return s, nil
 }
 
@@ -87,8 +90,13 @@ func (s *service) get(ctx context.Context, r route) ([][]byte, error) {
 			return nil, err
 		}
 		status, header, body, err := s.do(ctx, r.url)
-		if err != nil {
+		if os.IsTimeout(err) {
+			return nil, errSilent
+		} else if err != nil {
 			return nil, err
+		}
+		if status < http.StatusInternalServerError && status != http.StatusTooManyRequests {
+			s.silence.stop()
 		}
 		refusal := fmt.Errorf("status %d %s", status, http.StatusText(status))
 		switch status {
@@ -108,7 +116,7 @@ func (s *service) get(ctx context.Context, r route) ([][]byte, error) {
 		default:
 			return nil, refusal
 		}
-		s.pause(retryAfter(header.Get("Retry-After"), s.backoff<<(attempt-1)))
+		s.pause.extend(retryAfter(header.Get("Retry-After"), s.backoff<<(attempt-1)))
 		if attempt == maxAttempts {
 			return nil, refusal
 		}
@@ -133,10 +141,6 @@ func (s *service) do(ctx context.Context, address string) (status int, header ht
 	return response.StatusCode, response.Header, body, err
 }
 
-// longestPause bounds what one answer can ask for, so that a wild value does
-// not shut a service out for good.
-const longestPause = time.Hour
-
 // retryAfter reads seconds or a date.
 func retryAfter(header string, otherwise time.Duration) time.Duration {
 	if seconds, err := strconv.ParseUint(header, 10, 64); err == nil {
@@ -148,16 +152,11 @@ func retryAfter(header string, otherwise time.Duration) time.Duration {
 	return otherwise
 }
 
-// pause holds back every request to the service.
-func (s *service) pause(d time.Duration) {
+// outage names the service in err, and says when r could next be sent.
+func (s *service) outage(r route, err error) *attest.Outage {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if until := time.Now().Add(d); until.After(s.notBefore) {
-		s.notBefore = until
-		if s.pauseFile != "" {
-			writeIfPossible(s.pauseFile, []byte(until.UTC().Format(time.RFC3339Nano)))
-		}
-	}
+	return &attest.Outage{Err: fmt.Errorf("%s: %w", s.name, err), RetryAfter: max(time.Until(s.turn(r.paced)), 0)}
 }
 
 // awaitTurn sleeps until a request may go, or fails at once if that is after
@@ -178,20 +177,20 @@ func (s *service) awaitTurn(paced bool, deadline time.Time) error {
 func (s *service) takeTurn(paced bool) (turn time.Time, now bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	turn = s.notBefore
-	if text, err := os.ReadFile(s.pauseFile); err == nil {
-		if t, err := time.Parse(time.RFC3339Nano, string(text)); err == nil && t.After(turn) && time.Until(t) <= longestPause {
-			turn = t
-		}
-	}
-	if paced && s.nextTurn.After(turn) {
-		turn = s.nextTurn
-	}
-	if time.Now().Before(turn) {
+	if turn = s.turn(paced); time.Now().Before(turn) {
 		return turn, false
 	}
 	if paced {
 		s.nextTurn = time.Now().Add(s.interval)
 	}
 	return turn, true
+}
+
+// turn needs s.mu held.
+func (s *service) turn(paced bool) time.Time {
+	turn := s.pause.until()
+	if paced && s.nextTurn.After(turn) {
+		return s.nextTurn
+	}
+	return turn
 }

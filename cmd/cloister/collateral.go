@@ -14,11 +14,13 @@ import (
 )
 
 func collateralCommand() *cobra.Command {
-	return reviewerGroup("collateral", "Gather what is needed to verify evidence offline", collateralFetchCommand())
+	group := reviewerGroup("collateral", "Gather what is needed to verify evidence offline", collateralFetchCommand())
+	group.AddCommand(collateralRefreshCommand())
+	return group
 }
 
 func collateralFetchCommand() *cobra.Command {
-	var f evidenceFlags
+	f := evidenceFlags{patient: true}
 	var dir, policyPath string
 	cmd := &cobra.Command{
 		Use:   "fetch FILE... --out DIR",

@@ -116,7 +116,9 @@ func (f *jobFlags) readLists(job *launcher.Job) error {
 var progress = console.NewProgress()
 
 // newClient returns a client that speaks in this program's voice.
-func newClient() *launcher.Client { return &launcher.Client{Progress: showProgress, Warn: say} }
+func newClient() *launcher.Client {
+	return &launcher.Client{Progress: showProgress, Warn: say, HandOverRefresh: handOverRefresh}
+}
 
 func showProgress(what string, done, total int64) {
 	if progress.Live() {

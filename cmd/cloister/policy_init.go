@@ -227,6 +227,7 @@ func (f *policyInitFlags) readEvidence(cmd *cobra.Command, platform attest.Platf
 
 // trust authenticates the evidence. roots are those that the policy will name.
 func (f *policyInitFlags) trust(ctx context.Context, evidence *attest.Evidence, roots []*x509.Certificate) (*attest.Result, error) {
+	f.patient = true
 	result, err := f.verifyWith(ctx, evidence, &attest.Verifier{SimRoots: roots, TPMRoots: roots, TCBUpdate: attest.EarlyUpdate})
 	if err != nil {
 		return nil, err

@@ -42,7 +42,9 @@ type evidenceFlags struct {
 	offline    bool
 	kds, pcs   string
 
-	source attest.Source
+	// patient is set by commands that write down what is current.
+	patient bool
+	source  attest.Source
 }
 
 func (f *evidenceFlags) addCompanions(flags *pflag.FlagSet) {
@@ -136,7 +138,7 @@ func (f *evidenceFlags) verify(ctx context.Context, evidence *attest.Evidence, p
 // verifyWith gives a new verifier the flags' source and time, and this installation's simulator.
 func (f *evidenceFlags) verifyWith(ctx context.Context, evidence *attest.Evidence, verifier *attest.Verifier) (*attest.Result, error) {
 	if f.source == nil {
-		options := collateral.Options{KDS: f.kds, PCS: f.pcs}
+		options := collateral.Options{KDS: f.kds, PCS: f.pcs, Patient: f.patient, HandOver: handOverRefresh}
 		if f.offline {
 			options = collateral.Options{}
 		}

@@ -157,10 +157,14 @@ func TestAnOutageRevivesNoEarlierEvaluation(t *testing.T) {
 	}
 }
 
-func TestAMirrorThatLagsReplacesNothing(t *testing.T) {
+func withEvaluation99(t *testing.T) (attest.Sample, vendortest.Files) {
 	sample, _ := attest.GeneratedTDX(t)
 	now := sample.NewVerifier().Now()
-	s, later := attest.TDXWithOtherDocuments(t, 99, mint.Period{From: now.AddDate(0, 0, -9), Until: now.Add(time.Hour)})
+	return attest.TDXWithOtherDocuments(t, 99, mint.Period{From: now.AddDate(0, 0, -9), Until: now.Add(time.Hour)})
+}
+
+func TestAMirrorThatLagsReplacesNothing(t *testing.T) {
+	s, later := withEvaluation99(t)
 	for _, c := range []struct{ cached, served vendortest.Files }{{later, s.Files}, {s.Files, later}} {
 		cache := t.TempDir()
 		evaluation := func(url string) int {
@@ -187,9 +191,7 @@ func TestAMirrorThatLagsReplacesNothing(t *testing.T) {
 }
 
 func TestTheLatestEvaluationCountsWhoeverHasIt(t *testing.T) {
-	sample, _ := attest.GeneratedTDX(t)
-	now := sample.NewVerifier().Now()
-	s, later := attest.TDXWithOtherDocuments(t, 99, mint.Period{From: now.AddDate(0, 0, -9), Until: now.Add(time.Hour)})
+	s, later := withEvaluation99(t)
 	for _, c := range []struct{ cached, relayed vendortest.Files }{{later, s.Files}, {s.Files, later}} {
 		cache := t.TempDir()
 		evaluation := func(url string, files vendortest.Files) int {

@@ -79,7 +79,8 @@ func New(o Options) (*Client, error) {
 }
 
 // Fetch implements attest.Source. What is cached and sound is returned at once, and
-// refreshed afterwards if it is over a day old.
+// refreshed afterwards if it is over a day old. If the last such refresh was cut
+// short, or the cache cannot be written, it first waits briefly for the service.
 func (c *Client) Fetch(ctx context.Context, r attest.Request, usable func([][]byte) bool) ([][]byte, error) {
 	routes, err := c.routes(r)
 	if err != nil {
@@ -90,9 +91,11 @@ func (c *Client) Fetch(ctx context.Context, r attest.Request, usable func([][]by
 	switch {
 	case cached != nil && (offline || c.fresh(r, *cached)):
 		return cached.Files, nil
-	case cached != nil && !c.options.Patient:
+	case cached != nil && !c.options.Patient && c.markPending(routes):
 		c.refresh(ctx, r, routes)
 		return cached.Files, nil
+	case cached != nil:
+		r.Optional = true
 	case offline && outdated:
 		return nil, errors.New("the cached one is not valid at that time, and fetching is off")
 	case offline:
@@ -110,6 +113,7 @@ func (c *Client) Fetch(ctx context.Context, r attest.Request, usable func([][]by
 		}
 		if a.err == nil && usable(a.Files) {
 			c.cache.store(route.key, a.entry)
+			c.clearPending(routes)
 			return a.Files, nil
 		}
 		if a.err == nil {

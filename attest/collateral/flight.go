@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"time"
 
 	"github.com/cloister/cloister/attest"
@@ -14,6 +15,8 @@ const (
 	// outageLife how long a failure does.
 	answerLife = time.Minute
 	outageLife = 5 * time.Second
+	// pendingLife is how long a refresh may take before it counts as cut short.
+	pendingLife = time.Minute
 )
 
 // An answer is what a service last said, sound or not.
@@ -98,6 +101,25 @@ func (r Refresh) Run(ctx context.Context) error {
 	return c.fetchUnchecked(ctx, routes)
 }
 
+// markPending reports whether a refresh that nobody waits for will reach the cache. Where each
+// ends with its program or its container, an old list would otherwise serve until it expired.
+func (c *Client) markPending(routes []route) bool {
+	if c.cache.dir == "" {
+		return true
+	}
+	path := cachePath(c.cache.dir, routes[0].url, ".pending")
+	if info, err := os.Stat(path); err == nil {
+		return time.Since(info.ModTime()).Abs() < pendingLife
+	}
+	return os.WriteFile(path, nil, 0o600) == nil
+}
+
+func (c *Client) clearPending(routes []route) {
+	if c.cache.dir != "" {
+		_ = os.Remove(cachePath(c.cache.dir, routes[0].url, ".pending")) // there may be none
+	}
+}
+
 // refresh has r fetched, and does not wait.
 func (c *Client) refresh(ctx context.Context, r attest.Request, routes []route) {
 	url := routes[0].url
@@ -120,6 +142,7 @@ func (c *Client) refresh(ctx context.Context, r attest.Request, routes []route) 
 }
 
 func (c *Client) fetchUnchecked(ctx context.Context, routes []route) (err error) {
+	defer c.clearPending(routes)
 	for _, route := range routes {
 		if route.service == nil {
 			break

@@ -91,6 +91,26 @@ func TestARefreshIsHandedOverOnce(t *testing.T) {
 	process("[new]")
 }
 
+func TestARefreshThatWasCutShortIsWaitedForNextTime(t *testing.T) {
+	s := serve(t, func(http.ResponseWriter, *http.Request, int32) string { return "new" })
+	dir := aged(t)
+	process := func(want string) {
+		t.Helper()
+		c, err := New(Options{CacheDir: dir, KDS: s.url, HandOver: func(Refresh) error { return nil }})
+		ok(t, err)
+		c.briefWait = time.Minute
+		wantFetch(t, c, crlRequest, want)
+	}
+	process("[old]")
+	process("[old]")
+	pending, then := cachePath(dir, s.url+"/vlek/v1/Milan/crl", ".pending"), time.Now().Add(-pendingLife)
+	ok(t, os.Chtimes(pending, then, then))
+	process("[new]")
+	if _, err := os.Stat(pending); err == nil {
+		t.Error("the next refresh will be waited for too")
+	}
+}
+
 func TestSilenceIsPaidForOnce(t *testing.T) {
 	s, speak := silent(t, "answer")
 	dir, optional := t.TempDir(), crlRequest

@@ -85,6 +85,7 @@ func (s *session) openSandbox(spec confine.Spec, closeNetwork func()) (resumer, 
 
 // resume serves one connection until it ends.
 func (b *sandbox) resume(s *session) error {
+	b.first.multiplexed.Store(true)
 	if err := s.conn.Send(b.started()); err != nil {
 		return err
 	}

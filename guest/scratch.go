@@ -53,6 +53,8 @@ func (s *session) mountScratch() error {
 		return err
 	}
 	return scratch.Mount(scratchDisk, scratchDir, limits.Disk, func(err error) {
-		_ = s.conn.Send(&wire.Failure{Message: err.Error(), Refused: errors.Is(err, scratch.ErrTampered)})
+		if s.tell(wire.ServiceDiskFailed); !s.multiplexed.Load() {
+			_ = s.conn.Send(&wire.Failure{Message: err.Error(), Refused: errors.Is(err, scratch.ErrTampered)})
+		}
 	})
 }

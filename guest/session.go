@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	"github.com/cloister/cloister/attest/activity"
 	"github.com/cloister/cloister/attest/manifest"
@@ -32,6 +33,9 @@ type session struct {
 	// whole is, for one command of a sandbox, the session that has the limits and the log.
 	whole *session
 	alone bool // a sandbox's command that leaves nothing in the background
+
+	// multiplexed says that conn no longer carries plain frames.
+	multiplexed atomic.Bool
 
 	mu    sync.Mutex // guards ended, and is held while a StdinTaken is sent
 	ended bool

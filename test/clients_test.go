@@ -6,11 +6,13 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"sync"
 	"testing"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/launcher"
 )
@@ -152,6 +154,24 @@ func (o user) create(args ...string) string {
 		o.t.Fatalf("%v\n%s", err, said)
 	}
 	return strings.TrimSpace(string(out))
+}
+
+func TestASandboxWhoseDiskFailsSaysSo(t *testing.T) {
+	needVM(t)
+	t.Parallel()
+	// No other test has a disk of this size.
+	limits := manifest.Limits{Memory: 192 << 20, Disk: 53 << 20}
+	sandbox := startSandbox(t, launcher.Job{Limits: launcher.Limits{Memory: limits.Memory, Disk: limits.Disk}})
+	shell(t, sandbox, "dd if=/dev/urandom of=file bs=64K count=1 conv=fsync")
+	disk := scratchOf(t, strconv.Itoa(os.Getpid()), limits.Scratch())
+	if disk == nil {
+		t.Fatal("no process holds the scratch disk")
+	}
+	check(t, errors.Join(disk.Truncate(0), disk.Truncate(limits.Scratch())))
+	for _, what := range []string{"the command that meets it", "a later command"} {
+		_, err := sandbox.Exec(t.Context(), launcher.Command{Args: []string{"dd", "if=file", "iflag=direct", "bs=64K"}})
+		wantCause(t, what, err, "its scratch disk failed")
+	}
 }
 
 func TestClientsOfARunnerComeAndGo(t *testing.T) {

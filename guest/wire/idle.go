@@ -8,3 +8,7 @@ const ServiceIdle byte = 3
 // ServiceFinished carries nothing. It says that a kept VM's workload has ended, and not
 // how. The host could see as much from its processors.
 const ServiceFinished byte = 4
+
+// ServiceDiskFailed carries nothing. It says that the guest is about to stop because of
+// its scratch disk, for an owner who is not there to be told.
+const ServiceDiskFailed byte = 5

@@ -33,7 +33,7 @@ func (e *KeepLimitError) Error() string {
 }
 
 // ErrNotFound means that a Keeper has no such VM for this caller.
-var ErrNotFound = errors.New("the runner has no such VM: it has ended, or its time ran out")
+var ErrNotFound = errors.New("the runner has no such VM: it has ended, or was lost with its runner")
 
 // MaxClients is how many a VM serves at once. Each has buffers on both sides, which must
 // stay in proportion to the memory that the VM was admitted with.

@@ -50,8 +50,9 @@ type switchedLink struct {
 	net.Conn
 	suspend func(stopped bool) error
 	// agent delivers the stream of wire.ServiceIdle.
-	agent    chan net.Conn
-	finished atomic.Bool
+	agent chan net.Conn
+	// These say which of its other services the agent has called.
+	finished, diskFailed atomic.Bool
 
 	mu             sync.Mutex // guards the rest
 	state          State

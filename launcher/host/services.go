@@ -58,6 +58,8 @@ func (l *Local) serveGuest(requests net.Listener, spec Spec, simulator *simulato
 				link.serveIdle(ctx, conn)
 			case service[0] == wire.ServiceFinished:
 				link.finished.Store(true)
+			case service[0] == wire.ServiceDiskFailed:
+				link.diskFailed.Store(true)
 			}
 		}()
 	}

@@ -77,6 +77,8 @@ func (v *localVM) Failure() error {
 		_ = v.mux.Close() // it returns when the link is no longer used
 		switch {
 		case v.guard.leaving.Load():
+		case v.link.diskFailed.Load():
+			v.failure = errors.New("the guest stopped because its scratch disk failed: the host's disk is full, or did not keep what was written")
 		case v.guard.ended.Load():
 			v.failure = whyStopped(v.machine)
 		default: // the agent's end, which follows, would hide this

@@ -36,6 +36,7 @@ type Client struct {
 	name, token string
 	transport   *http.Transport
 	private     bool
+	losses      losses // of a private runner, which may have exited
 	// start starts a private runner that is absent.
 	start func(context.Context) error
 	// place is where a Fleet has this member. hasPeers says that it has others, and

@@ -128,7 +128,9 @@ func (c *Client) Find(ctx context.Context, id string) (host.VM, error) {
 	}
 	v := c.newVM(id)
 	now, err := call[status](ctx, c, 0, http.MethodGet, v.path, none{})
-	if errors.Is(err, errAbsent) || err == nil && (!now.Kept || now.VMM == "") {
+	if errors.Is(err, errAbsent) {
+		return nil, c.losses.explain(id, errAbsent)
+	} else if err == nil && (!now.Kept || now.VMM == "") {
 		return nil, host.ErrNotFound
 	} else if err != nil {
 		return nil, err

@@ -260,11 +260,15 @@ func (h *holder) keep(r *keptRecord) error {
 
 // relay joins a connection of the server's to a new one to the agent.
 func (h *holder) relay(server net.Conn) error {
+	if stateOf(h.ctx, h.guest) == host.Paused {
+		return host.ErrPaused
+	}
+	// The answer comes first, since a guest with many clients keeps Dial waiting.
+	_ = sendMessage(server, holderAnswer{}) // a server that is gone is noticed below
 	guest, err := h.guest.Dial()
 	if err != nil {
-		return err
+		return nil //nolint:nilerr // the server sees the connection end, and asks why
 	}
-	_ = sendMessage(server, holderAnswer{}) // a server that is gone is noticed below
 	sent := make(chan struct{})
 	go func() {
 		defer close(sent)

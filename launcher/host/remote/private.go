@@ -93,7 +93,7 @@ func (p Private) Connect(ctx context.Context, command func() *exec.Cmd) (*Client
 	}
 	c.transport.Proxy = nil
 	c.transport.DialContext = func(ctx context.Context, _, _ string) (net.Conn, error) { return p.reach(ctx) }
-	c.name, c.private = "the private runner", true
+	c.name, c.private, c.losses = "the private runner", true, p.Home.losses()
 	if command != nil {
 		c.start = func(ctx context.Context) error { return p.start(ctx, command(), os.O_TRUNC) }
 	}

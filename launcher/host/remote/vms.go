@@ -24,7 +24,7 @@ var (
 	errRemoved   = &ending{"removed", "the VM was removed"}
 	errReleased  = &ending{"released", "the VM's client let it go"}
 	errAbandoned = &ending{"abandoned", "the VM's client was away for more than the grace time"}
-	errExpired   = &ending{"expired", "the VM's time ran out"}
+	errExpired   = &ending{"expired", "the VM's time ran out: its --ttl, or the longest that the runner keeps one"}
 	errRevoked   = &ending{"revoked", "the token was revoked, or has expired"}
 	errStopped   = &ending{"stopped", "the runner was stopped"}
 	errHalted    = &ending{"halted", "the guest stopped"}
@@ -248,6 +248,7 @@ func (s *Server) attend(t *Tenant, v *vm) {
 			log().Warn("vm failed", "error", err.Error())
 		}
 	}
+	s.noteLoss(t, v, why)
 	guest.Destroy()
 	s.reclaim(v)
 	if held := v.held(); held != nil {
@@ -278,7 +279,9 @@ func (s *Server) status(r *http.Request, c caller, _ none) (status, error) {
 		now.Kept, now.Warm, waited = v.kept, v.warm, v.waited
 	}
 	s.mu.Unlock()
-	if err != nil {
+	if id := r.PathValue("vm"); err != nil && idPattern().MatchString(id) {
+		return now, s.roster.home.losses().explain(s.lossName(c.Tenant, id), err)
+	} else if err != nil {
 		return now, err
 	}
 	select {

@@ -1,0 +1,81 @@
+package remote
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/cloister/cloister/launcher/host"
+	"github.com/cloister/cloister/launcher/internal/cache"
+)
+
+const maxLosses = 1000
+
+// losses is a folder with one sentence for each kept VM that ended unasked. Its owner may
+// come back much later, and to another process.
+type losses string
+
+func (h Home) losses() losses { return losses(h.path("lost")) }
+
+// lossName has only the VM's id on a private runner, whose client knows no tenant's.
+func (s *Server) lossName(t *Tenant, vm string) string {
+	if s.private() {
+		return vm
+	}
+	return t.ID + "-" + vm
+}
+
+// noteLoss must come before the guest is destroyed.
+func (s *Server) noteLoss(t *Tenant, v *vm, why *ending) {
+	s.mu.Lock()
+	kept, id := v.kept, v.id
+	s.mu.Unlock()
+	cause := why.sentence
+	if stop := host.Stopped(v.guest); why == errHalted && stop != nil {
+		cause = stop.Reason
+	} else if why == errHalted || why == errRemoved || why == errExpired {
+		return // its owner asked for that, or was told when it would be
+	}
+	if !kept {
+		return
+	}
+	if err := s.roster.home.losses().write(s.lossName(t, id), cause); err != nil {
+		s.log.Warn("loss not recorded", "tenant", t.Name, "vm", id, "error", err.Error())
+	}
+}
+
+func (l losses) write(name, cause string) error {
+	if err := os.MkdirAll(string(l), 0o700); err != nil {
+		return err
+	}
+	if entries, _ := os.ReadDir(string(l)); len(entries) >= maxLosses {
+		oldest := slices.MinFunc(entries, func(a, b fs.DirEntry) int { return modified(a).Compare(modified(b)) })
+		_ = os.Remove(filepath.Join(string(l), oldest.Name())) // another loss may have done so
+	}
+	text := fmt.Appendf(nil, "the VM was lost at %s: %.2000s", time.Now().UTC().Format(time.RFC3339), cause)
+	return cache.WriteFile(filepath.Join(string(l), name), text, 0o600)
+}
+
+func modified(e fs.DirEntry) (t time.Time) {
+	if info, err := e.Info(); err == nil {
+		t = info.ModTime()
+	}
+	return t
+}
+
+// explain replaces the news that there is no such VM by the cause, if that is known.
+// name must be made of checked ids.
+func (l losses) explain(name string, err error) error {
+	if !errors.Is(err, host.ErrNotFound) {
+		return err
+	}
+	cause, _ := os.ReadFile(filepath.Join(string(l), name))
+	if len(cause) == 0 {
+		return err
+	}
+	return refuse(codeNotFound, "%s", cause)
+}

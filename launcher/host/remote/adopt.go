@@ -75,7 +75,7 @@ func (s *Server) adopt(path holderPath, r keptRecord) {
 	guest := newHeldVM(path, r.Booted)
 	guest.used, _ = s.ledger.charged(path.name())
 	v := newVM(r.VM, r.Request)
-	v.guest, v.began, v.warm, v.waited = guest, r.Began, r.Warm, r.Waited
+	v.guest, v.began, v.adopted, v.warm, v.waited = guest, r.Began, time.Now(), r.Warm, r.Waited
 	close(v.booted)
 	if register, err := s.roster.current(); err == nil && !register.has(tenant.ID) {
 		// It is not attached, which would open its egress again.

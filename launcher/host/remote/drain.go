@@ -24,6 +24,7 @@ type awaited struct {
 
 // awaited needs the lock. It also counts the VMs that will outlive the server.
 func (s *Server) awaited() (all []awaited, outliving int) {
+	all = []awaited{} // and not null in the log
 	for _, a := range s.accounts {
 		connected := make(map[string]bool)
 		for id := range a.streams {

@@ -297,8 +297,6 @@ func asRefusal(err error) *refusal {
 		return refuse(codeDied, "%v", err)
 	} else if errors.Is(err, host.ErrPaused) {
 		return errPaused
-	} else if errors.Is(err, host.ErrCrowded) {
-		return refuse(codeCrowded, "%v", err)
 	}
 	return refuse(codeFailed, "%v", err)
 }

@@ -76,6 +76,10 @@ func TestTheNextServerAdoptsKeptVMs(t *testing.T) {
 	running, paused := keepNew(t, c, time.Hour), keepNew(t, c, time.Hour)
 	check(t, c.newVM(paused).Pause(t.Context()))
 	attached := dial(t, launch(t, c, newSpec(t)))
+	found, err := c.Find(t.Context(), running)
+	check(t, err)
+	defer found.Destroy()
+	cut := dial(t, found)
 	first.halt()
 	if _, err := attached.Read(make([]byte, 1)); !errors.Is(err, host.ErrRunnerGone) {
 		t.Errorf("a VM that is not kept gives %v", err)
@@ -83,6 +87,9 @@ func TestTheNextServerAdoptsKeptVMs(t *testing.T) {
 	eventually(t, "only the kept VMs are left", func() bool { return first.processes() == 2 })
 
 	second := first.again()
+	if _, err := cut.Read(make([]byte, 1)); !errors.Is(err, host.ErrRunnerGone) || !strings.Contains(err.Error(), "the VM runs on") {
+		t.Errorf("a connection from before gives %v", err)
+	}
 	vm, err := c.Find(t.Context(), running)
 	check(t, err)
 	check(t, echo(dial(t, vm), "still here"))

@@ -208,14 +208,15 @@ func TestAPrivateRunnerStaysWhileItHasAVM(t *testing.T) {
 	}
 }
 
-// BenchmarkRelay sends to a guest that echoes: straight over its link, and through a server.
+// BenchmarkRelay sends to a guest that echoes: straight over its link, through a server,
+// and through a holder as well.
 func BenchmarkRelay(b *testing.B) {
 	s, chunk := newSite(b), strings.Repeat("x", 16*mib)
 	relayed := launch(b, s.client(), newSpec(b))
 	for _, c := range []struct {
 		name string
 		vm   host.VM
-	}{{"direct", <-s.runner.vms}, {"runner", relayed}} {
+	}{{"direct", <-s.runner.vms}, {"runner", relayed}, {"holder", launch(b, newSite(b, withHolders).client(), newSpec(b))}} {
 		b.Run(c.name, func(b *testing.B) {
 			conn := dial(b, c.vm)
 			for b.SetBytes(int64(len(chunk))); b.Loop(); {

@@ -74,6 +74,8 @@ func (s *Server) stream(r *http.Request, c caller) (*stream, error) {
 		return st, nil
 	} else if v := c.account.vms[id.vm]; v != nil && v.left() {
 		return nil, errAway
+	} else if v != nil && v.ctx.Err() == nil && st == nil && r.Method != http.MethodPut && time.Since(v.adopted) < s.options.Grace {
+		return nil, refuse(codeNotFound, "the runner was restarted, which has ended this connection, but the VM runs on")
 	} else if st != nil || r.Method != http.MethodPut {
 		return nil, refuse(codeNotFound, "the runner has given up the connection, after its grace time or to make room for another, or was restarted")
 	}

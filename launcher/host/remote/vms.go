@@ -41,7 +41,8 @@ var (
 type vm struct {
 	request launchRequest
 	size    usage
-	began   time.Time
+	// adopted is zero unless an earlier server began it.
+	began, adopted time.Time
 	// ctx ends with an *ending.
 	ctx context.Context
 	end context.CancelCauseFunc

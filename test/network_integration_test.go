@@ -4,6 +4,8 @@ package test
 
 import (
 	"crypto/rand"
+	"encoding/binary"
+	"io"
 	"net"
 	"net/http"
 	"net/http/cgi"
@@ -44,7 +46,7 @@ func TestIntegrationNetworkClients(t *testing.T) {
 		u.flags(map[string]string{"open.test:443 api.test:443": u.https, "plain.test:80": u.plain, "db.test:5432": startPostgres(t)}),
 		allowFlags("open.test", "api.test", "http://plain.test", "tcp://db.test:5432"),
 		[]string{"--secret", "GIT_TOKEN=@" + savedFile(t, []byte("test:"+password)), "--credential", "GIT_TOKEN=api.test,scheme=Basic",
-			"--image", debianImage(t, "ca-certificates", "curl", "git", "nodejs", "postgresql-client-17"),
+			"--image", clientsImage(t),
 			"--in", "testdata/network/clients.sh", "sh", "clients.sh"})...)
 	want := `no proxy variables
 hello from open.test over HTTP/2.0, got 0
@@ -52,7 +54,7 @@ hello from plain.test over HTTP/1.1, got 0
 hello from open.test over HTTP/2.0, got 5
 Basic ` + strings.Repeat("*", 44) + `
 hello from open.test over HTTP/1.1, got 0
-hello from open.test over HTTP/2.0, got 0
+hello from open.test:443 over HTTP/2.0, got 0
 2
 42
 `
@@ -62,6 +64,36 @@ hello from open.test over HTTP/2.0, got 0
 	if got := git("--git-dir=repo.git", "log", "--format=%s"); got != "from the guest\n" {
 		t.Errorf("after the push, the log is %q", got)
 	}
+}
+
+// The client is gRPC's own. It sends each message only once the last is answered.
+func TestIntegrationGRPCStreams(t *testing.T) {
+	t.Parallel()
+	needVM(t)
+	u := startUpstreams(t)
+	u.HandleFunc("/test.Echo/Chat", func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Content-Type", "application/grpc")
+		for prefix := make([]byte, 5); ; {
+			if _, err := io.ReadFull(r.Body, prefix); err != nil {
+				break
+			}
+			message, _ := io.ReadAll(io.LimitReader(r.Body, int64(binary.BigEndian.Uint32(prefix[1:]))))
+			message = append(message, r.Header.Get("Authorization")...)
+			_, _ = w.Write(append(binary.BigEndian.AppendUint32([]byte{0}, uint32(len(message))), message...))
+			_ = http.NewResponseController(w).Flush()
+		}
+		w.Header().Set(http.TrailerPrefix+"Grpc-Status", "5")
+	})
+	output, _, _ := runOnline(t, slices.Concat(
+		u.flags(map[string]string{"open.test:443 api.test:443": u.https}), allowFlags("open.test", "api.test"),
+		[]string{"--secret", "token=@" + savedFile(t, []byte("0123456789")), "--credential", "token=api.test",
+			"--image", clientsImage(t), "--in", "testdata/network/grpc_client.py", "python3", "grpc_client.py"})...)
+	requireAll(t, "the client's output", output, "open.test 1 b''\nopen.test 1000000 b''\nopen.test NOT_FOUND\n",
+		"api.test 1 b'Bearer **********'\napi.test 1000000 b'Bearer **********'\napi.test NOT_FOUND\n")
+}
+
+func clientsImage(t *testing.T) string {
+	return debianImage(t, "ca-certificates", "curl", "git", "nodejs", "postgresql-client-17", "python3-grpcio")
 }
 
 // startPostgres returns the address of a server on loopback.

@@ -65,52 +65,21 @@ func MaxUpstreams(memory int64) int { return int(min(max(memory>>23, 32), 256)) 
 // is a reset.
 type Chunks struct {
 	net.Conn
-	in chunkReader
+	left  int // of the chunk that is being read
+	ended bool
 }
 
 // NewChunks starts at the first chunk of each direction.
-func NewChunks(stream net.Conn) *Chunks { return &Chunks{stream, chunkReader{from: stream}} }
-
-func (c *Chunks) Read(p []byte) (int, error)  { return c.in.Read(p) }
-func (c *Chunks) Write(p []byte) (int, error) { return chunkWriter{c.Conn}.Write(p) }
-
-// CloseWrite sends the empty chunk.
-func (c *Chunks) CloseWrite() error { return chunkWriter{c.Conn}.end() }
-
-// AwaitGone waits for the end of the stream.
-func (c *Chunks) AwaitGone() { _, _ = c.Conn.Read(make([]byte, 1)) }
-
-// Reset ends the stream.
-func (c *Chunks) Reset() { _ = c.Close() }
-
-// SendChunks copies src to a stream, and ends with the empty chunk.
-func SendChunks(stream io.Writer, src io.Reader) error {
-	if _, err := io.Copy(chunkWriter{stream}, src); err != nil {
-		return err
-	}
-	return chunkWriter{stream}.end()
-}
-
-// ReceiveChunks copies from a stream to dst, up to the empty chunk.
-func ReceiveChunks(dst io.Writer, stream io.Reader) error {
-	_, err := io.Copy(dst, &chunkReader{from: stream})
-	return err
-}
+func NewChunks(stream net.Conn) *Chunks { return &Chunks{Conn: stream} }
 
 const maxChunk = 1<<16 - 1
 
 var errReset = errors.New("the connection was reset")
 
-type chunkReader struct {
-	from  io.Reader
-	left  int // of the chunk that is being read
-	ended bool
-}
-
-func (c *chunkReader) Read(p []byte) (int, error) {
+func (c *Chunks) Read(p []byte) (int, error) {
 	if c.left == 0 && !c.ended {
 		var length [2]byte
-		if _, err := io.ReadFull(c.from, length[:]); err != nil {
+		if _, err := io.ReadFull(c.Conn, length[:]); err != nil {
 			return 0, errReset
 		}
 		c.left = int(binary.BigEndian.Uint16(length[:]))
@@ -119,32 +88,37 @@ func (c *chunkReader) Read(p []byte) (int, error) {
 	if c.ended {
 		return 0, io.EOF
 	}
-	n, err := c.from.Read(p[:min(len(p), c.left)])
+	n, err := c.Conn.Read(p[:min(len(p), c.left)])
 	if c.left -= n; err != nil {
 		return n, errReset
 	}
 	return n, nil
 }
 
-type chunkWriter struct{ to io.Writer }
-
 var chunkBuffers = sync.Pool{New: func() any { return new([]byte) }}
 
 // Write sends all its chunks in one write, since each costs a guest an interrupt.
-func (c chunkWriter) Write(p []byte) (int, error) {
+func (c *Chunks) Write(p []byte) (int, error) {
 	buf := chunkBuffers.Get().(*[]byte)
 	defer chunkBuffers.Put(buf)
 	*buf = (*buf)[:0]
 	for chunk := range slices.Chunk(p, maxChunk) {
 		*buf = append(binary.BigEndian.AppendUint16(*buf, uint16(len(chunk))), chunk...)
 	}
-	if _, err := c.to.Write(*buf); err != nil {
+	if _, err := c.Conn.Write(*buf); err != nil {
 		return 0, err
 	}
 	return len(p), nil
 }
 
-func (c chunkWriter) end() error {
-	_, err := c.to.Write([]byte{0, 0})
+// CloseWrite sends the empty chunk.
+func (c *Chunks) CloseWrite() error {
+	_, err := c.Conn.Write([]byte{0, 0})
 	return err
 }
+
+// AwaitGone waits for the end of the stream.
+func (c *Chunks) AwaitGone() { _, _ = c.Conn.Read(make([]byte, 1)) }
+
+// Reset ends the stream.
+func (c *Chunks) Reset() { _ = c.Close() }

@@ -9,6 +9,7 @@ import (
 	"encoding/json"
 	"errors"
 	"io"
+	"net"
 	"path/filepath"
 	"reflect"
 	"testing"
@@ -167,16 +168,29 @@ func FuzzEgressStream(f *testing.F) {
 		if !bytes.Equal(to.Append(nil), data[:len(data)-stream.Len()]) {
 			t.Fatalf("read %+v", to)
 		}
-		var payload, again, back bytes.Buffer
-		if ReceiveChunks(&payload, stream) != nil {
+		payload, err := io.ReadAll(&Chunks{Conn: streamOf{from: stream}})
+		if err != nil {
 			return
 		}
-		fuzztest.Must(t, errors.Join(SendChunks(&again, bytes.NewReader(payload.Bytes())), ReceiveChunks(&back, &again)))
-		if !bytes.HasSuffix(data[:len(data)-stream.Len()], []byte{0, 0}) || !bytes.Equal(back.Bytes(), payload.Bytes()) {
-			t.Fatalf("read %q, and left %d bytes", payload.Bytes(), stream.Len())
+		var again bytes.Buffer
+		out := &Chunks{Conn: streamOf{from: &again, to: &again}}
+		_, err = out.Write(payload)
+		fuzztest.Must(t, errors.Join(err, out.CloseWrite()))
+		back, err := io.ReadAll(out)
+		if err != nil || !bytes.HasSuffix(data[:len(data)-stream.Len()], []byte{0, 0}) || !bytes.Equal(back, payload) {
+			t.Fatalf("read %q, and left %d bytes: %v", payload, stream.Len(), err)
 		}
 	})
 }
+
+type streamOf struct {
+	net.Conn
+	from io.Reader
+	to   io.Writer
+}
+
+func (s streamOf) Read(p []byte) (int, error)  { return s.from.Read(p) }
+func (s streamOf) Write(p []byte) (int, error) { return s.to.Write(p) }
 
 // A release or its record opens only if no byte of it has changed.
 func FuzzRelease(f *testing.F) {

@@ -7,6 +7,7 @@ import (
 	"bytes"
 	"cmp"
 	"crypto/tls"
+	"fmt"
 	"io"
 	"net"
 	"net/http"
@@ -192,6 +193,45 @@ func FuzzFrames(f *testing.F) {
 			if h, ok := frame.(*xhttp2.MetaHeadersFrame); ok && len(h.PseudoFields()) > 0 {
 				checkRequest(t, cmp.Or(h.PseudoValue("authority"), "a.test"), h.PseudoValue("path"), h.PseudoValue("method"))
 			}
+		}
+	})
+}
+
+// What a server sends arrives unchanged. If its host has a credential, no parser finds that in it.
+func FuzzResponse(f *testing.F) {
+	f.Add("HTTP/1.1 103 A\r\n\r\nHTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n3\r\nsk-\r\nb\r\nvery/secret\r\n0\r\nA: " + secret + "\r\n\r\n")
+	f.Add("HTTP/1.0 200 " + secret + "\nContent-Length: 14\n\n" + secret)
+	f.Add(raw(frameSettings, 0, 0, "") + new(framer).headers(1, 0, ":status", "200", "a", secret) + raw(frameData, flagPadded, 1, "\x01sk-\x00") + raw(frameData, flagEndStream, 1, secret[3:]))
+	f.Fuzz(func(t *testing.T, text string) {
+		p := unconnected()
+		p.headers = []Header{{Host: "example.com", Hide: []string{secret}}}
+		relay := func(host string) []byte {
+			client, gone := new(recording), newWorkload(new(net.TCPConn), target{}, nil, func() {})
+			c := newHTTP1(&session{p, gone, newPeer(client), newPeer(&recording{in: *bytes.NewBufferString(text)}), p.credentialsFor(host)})
+			c.http2.replies[1] = &reply{method: http.MethodGet}
+			_ = c.responses()
+			return client.out.Bytes()
+		}
+		if got := relay("a.test"); len(p.log.Log().Denials) == 0 && (!strings.HasPrefix(text, string(got)) || len(got) < len(text) && text[0] != 0) {
+			t.Fatalf("passed on %q", got)
+		}
+		got := relay("example.com")
+		var seen bytes.Buffer
+		if response, err := http.ReadResponse(bufio.NewReader(bytes.NewReader(got)), nil); err == nil {
+			_, _ = seen.ReadFrom(response.Body)
+			_ = response.Body.Close()
+		}
+		frames := xhttp2.NewFramer(nil, bytes.NewReader(got))
+		frames.ReadMetaHeaders = hpack.NewDecoder(firstTableSize, nil)
+		for frame, err := frames.ReadFrame(); err == nil; frame, err = frames.ReadFrame() {
+			if data, ok := frame.(*xhttp2.DataFrame); ok {
+				seen.Write(data.Data())
+			} else if head, ok := frame.(*xhttp2.MetaHeadersFrame); ok {
+				fmt.Fprint(&seen, head.Fields)
+			}
+		}
+		if strings.Contains(seen.String(), secret) {
+			t.Fatalf("the workload saw %q", got)
 		}
 	})
 }

@@ -36,6 +36,9 @@ type http2 struct {
 	uploads map[uint32]int64
 	// replies has each response that is awaited, if there are credentials to mask.
 	replies map[uint32]*reply
+	// ready is where each reply writes what may pass, and latest the one that last did.
+	ready  bytes.Buffer
+	latest *reply
 	// window and streamWindow are how much data the workload accepts now, and on a new stream.
 	// unknown is what the proxy has sent of its own, for which the server must get no credit.
 	window, streamWindow, unknown int

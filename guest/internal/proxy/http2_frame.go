@@ -79,10 +79,13 @@ func (p *peer) passFrame(to *peer, f frame) error {
 }
 
 func (p *peer) sendFrames(frames ...[]byte) {
-	if all := slices.Concat(frames...); len(all) > 0 {
-		p.writing.Lock()
-		defer p.writing.Unlock()
-		_, _ = p.Write(all)
+	if !slices.ContainsFunc(frames, func(f []byte) bool { return len(f) > 0 }) {
+		return // without waiting for a frame that the other direction is passing
+	}
+	p.writing.Lock()
+	defer p.writing.Unlock()
+	for _, f := range frames {
+		_, _ = p.Write(f)
 	}
 }
 
@@ -103,14 +106,13 @@ func windowFrame(stream uint32, n int) []byte {
 	return newFrame(frameWindow, 0, stream, binary.BigEndian.AppendUint32(nil, uint32(n)))
 }
 
-func dataFrames(stream uint32, data []byte, flags byte) (frames []byte) {
-	for ; len(data) > safeFrameSize; data = data[safeFrameSize:] {
-		frames = append(frames, newFrame(frameData, 0, stream, data[:safeFrameSize])...)
-	}
-	if len(data) == 0 && flags == 0 {
+func dataFrames(stream uint32, data []byte, flags byte) []byte {
+	if len(data) > safeFrameSize {
+		return append(dataFrames(stream, data[:safeFrameSize], 0), dataFrames(stream, data[safeFrameSize:], flags)...)
+	} else if len(data) == 0 && flags == 0 {
 		return nil
 	}
-	return append(frames, newFrame(frameData, flags, stream, data)...)
+	return newFrame(frameData, flags, stream, data)
 }
 
 // A block is the fields of a HEADERS or PUSH_PROMISE frame, and of those that continue it.

@@ -15,9 +15,8 @@ import (
 type reply struct {
 	method string
 	part   *part
-	// body is set once the final head has come, and writes to ready.
-	body  *masker
-	ready bytes.Buffer
+	// body is set once the final head has come.
+	body *masker
 
 	// grpc says that the body is messages, each after a flag and its 32-bit length.
 	grpc   bool
@@ -30,12 +29,14 @@ func isGRPC(all fields) bool {
 	return kind == "application/grpc"
 }
 
-// take leaves little behind, since many streams may be waiting.
-func (r *reply) take() []byte {
-	r.body.shrink()
-	data := r.ready.Bytes()
-	r.ready = bytes.Buffer{}
-	return data
+// take returns what r has let pass, which lasts until the next frame. Only the latest
+// reply keeps its room, since many may be waiting.
+func (c *http2) take(r *reply) []byte {
+	if c.latest != nil && c.latest != r {
+		c.latest.body.shrink()
+	}
+	c.latest = r
+	return c.ready.Next(c.ready.Len())
 }
 
 // Write holds nothing back at the end of a gRPC message, for which the workload may be
@@ -97,7 +98,7 @@ func (c *http2) maskBlock(b *block) {
 		return
 	case r.body != nil: // trailers
 		r.body.flush()
-		last = r.take()
+		last = c.take(r)
 		fallthrough
 	case head.status < 200:
 		c.credentials.fields(b.fields)
@@ -105,7 +106,7 @@ func (c *http2) maskBlock(b *block) {
 		var kept *piece
 		kept, denied = c.credentials.inspect(&head, r.method, r.part)
 		head.fields.set(":status", strconv.Itoa(head.status))
-		r.body, b.fields = &masker{mask: c.credentials.mask, to: kept.of(&r.ready)}, head.fields
+		r.body, b.fields = &masker{mask: c.credentials.mask, to: kept.of(&c.ready)}, head.fields
 		// A body with a length is whole at the server, and so need not be passed on early.
 		r.grpc = r.grpc && head.status == http.StatusOK && isGRPC(head.fields) && head.fields.values("Content-Length") == nil
 	}
@@ -169,7 +170,7 @@ func (c *http2) maskPiece(stream uint32, data []byte, last bool) (shown []byte, 
 		r.body.flush()
 		delete(c.replies, stream)
 	}
-	shown = r.take()
+	shown = c.take(r)
 	c.window -= len(shown)
 	return shown, held + len(data) - len(shown) - r.body.held(), true
 }

@@ -15,6 +15,7 @@ import (
 	"net/textproto"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"testing/iotest"
@@ -218,6 +219,26 @@ func TestGRPCWithACredential(t *testing.T) {
 	if rest := must(io.ReadAll(response.Body)); len(rest) > 0 || response.Trailer.Get("Grpc-Status") != "0" {
 		t.Errorf("the stream ends with %q, %v", rest, response.Trailer)
 	}
+}
+
+// The frames of these bodies take turns on one connection.
+func TestStreamsAreMaskedApart(t *testing.T) {
+	client, _ := start(t, true, func(w http.ResponseWriter, r *http.Request) {
+		_, _ = io.WriteString(w, strings.Repeat(r.URL.Path+secret, 50_000))
+	})
+	_ = must(client.Head("https://example.com")).Body.Close()
+	var all sync.WaitGroup
+	for i := range 8 {
+		all.Go(func() {
+			path := fmt.Sprint("/", i)
+			response := must(client.Get("https://example.com" + path))
+			if got := must(io.ReadAll(response.Body)); string(got) != strings.Repeat(path+"**************", 50_000) {
+				t.Errorf("%s has %d bytes, and starts %.50q", path, len(got), got)
+			}
+			_ = response.Body.Close()
+		})
+	}
+	all.Wait()
 }
 
 func TestHTTP2KeepsItsFieldsBesideACredential(t *testing.T) {

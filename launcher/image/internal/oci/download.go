@@ -38,7 +38,7 @@ func (d *download) get() error {
 	if d.offset > 0 && d.offset < d.size && !d.noRanges {
 		span = fmt.Sprintf("bytes=%d-%d", d.offset, d.size-1)
 	}
-	resp, err := d.remote.request(d.ctx, http.MethodGet, d.path, span)
+	resp, err := d.remote.request(d.ctx, http.MethodGet, d.path, span) //nolint:bodyclose // it becomes d.body
 	if err != nil {
 		// A connection that is refused in the middle of a blob may be a registry that restarts.
 		if _, silent := errors.AsType[stallError](err); silent || d.body == nil {

@@ -103,7 +103,7 @@ func TestDownloadsRetryAndResume(t *testing.T) {
 			_ = conn.Close()
 		}, whole), 2, 0, ""},
 		"ranges ignored": {once(cut, func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write(blob) }), 2, 0, ""},
-		"ranges refused": {once(cut, onRange(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(416) })), 3, 0, ""},
+		"ranges refused": {once(cut, onRange(func(w http.ResponseWriter, _ *http.Request) { busy(w, http.StatusRequestedRangeNotSatisfiable, "") })), 3, 0, ""},
 		"another range": {once(cut, onRange(func(w http.ResponseWriter, r *http.Request) {
 			r.Header.Set("Range", "bytes=5-")
 			whole(w, r)

@@ -16,9 +16,8 @@ import (
 	"time"
 	"unicode"
 
-	"github.com/lestrrat-go/jwx/v2/jwa"
-	"github.com/lestrrat-go/jwx/v2/jwk"
-	"github.com/lestrrat-go/jwx/v2/jws"
+	"github.com/go-jose/go-jose/v4"
+	"github.com/go-jose/go-jose/v4/jwt"
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
@@ -74,7 +73,7 @@ func newSigningKeys() ([]byte, error) {
 }
 
 // signingKey's ID is its thumbprint, by RFC 7638.
-func signingKey(value []byte, simulated bool) (jwk.Key, error) {
+func signingKey(value []byte, simulated bool) (*jose.JSONWebKey, error) {
 	if len(value) != 2*scalarSize {
 		return nil, errors.New("a stored identity is malformed")
 	} else if simulated {
@@ -84,13 +83,10 @@ func signingKey(value []byte, simulated bool) (jwk.Key, error) {
 	if err != nil {
 		return nil, err
 	}
-	key, err := jwk.FromRaw(raw)
-	if err != nil {
-		return nil, err
-	}
+	key := &jose.JSONWebKey{Key: raw, Algorithm: string(jose.ES256), Use: "sig"}
 	id, err := key.Thumbprint(crypto.SHA256)
-	return key, errors.Join(err, key.Set(jwk.KeyIDKey, base64.RawURLEncoding.EncodeToString(id)),
-		key.Set(jwk.AlgorithmKey, jwa.ES256), key.Set(jwk.KeyUsageKey, jwk.ForSignature))
+	key.KeyID = base64.RawURLEncoding.EncodeToString(id)
+	return key, err
 }
 
 // tokenClaims holds nothing that the job's owner says and no check has proved.
@@ -128,12 +124,12 @@ func (b *Broker) mint(h held, guest *attest.Result, r Request, digest manifest.B
 	if err != nil {
 		return nil, err
 	}
-	payload, err := json.Marshal(claims)
-	header := jws.NewHeaders()
-	if err := errors.Join(err, header.Set(jws.TypeKey, "JWT")); err != nil {
+	signer, err := jose.NewSigner(jose.SigningKey{Algorithm: jose.ES256, Key: key}, new(jose.SignerOptions).WithType("JWT"))
+	if err != nil {
 		return nil, err
 	}
-	return jws.Sign(payload, jws.WithKey(jwa.ES256, key, jws.WithProtectedHeaders(header)))
+	token, err := jwt.Signed(signer).Claims(claims).Serialize()
+	return []byte(token), err
 }
 
 type jwksRequest struct {
@@ -142,9 +138,9 @@ type jwksRequest struct {
 }
 
 // jwks has the key of every kept version, so that a rotation ends no token early.
-func (b *Broker) jwks(ctx context.Context, request jwksRequest) (jwk.Set, error) {
-	set := jwk.NewSet()
-	if err := b.view(ctx, func(r reader) error {
+func (b *Broker) jwks(ctx context.Context, request jwksRequest) (set jose.JSONWebKeySet, err error) {
+	err = b.view(ctx, func(r reader) error {
+		set.Keys = nil
 		s, err := b.secret(r, request.Name)
 		if err != nil {
 			return err
@@ -162,15 +158,11 @@ func (b *Broker) jwks(ctx context.Context, request jwksRequest) (jwk.Set, error)
 			if err != nil {
 				return err
 			}
-			if err := set.AddKey(key); err != nil {
-				return err
-			}
+			set.Keys = append(set.Keys, key.Public())
 		}
 		return nil
-	}); err != nil {
-		return nil, err
-	}
-	return jwk.PublicSetOf(set)
+	})
+	return set, err
 }
 
 // serveJWKS needs no token. It answers alike for all that is not an identity, so
@@ -184,7 +176,7 @@ func (s *Server) serveJWKS(simulated bool) http.HandlerFunc {
 		ctx, cancel := context.WithTimeout(r.Context(), 5*time.Second)
 		defer cancel()
 		tenant := r.PathValue("tenant")
-		var set jwk.Set
+		var set jose.JSONWebKeySet
 		b, err := &Broker{s.core, caller{tenant: tenant}}, checkTenantName(tenant)
 		if err == nil {
 			err = b.guard(ctx) // an old store may have keys that were removed

@@ -88,7 +88,7 @@ func (s *Server) handle(w http.ResponseWriter, r *http.Request) {
 	if err != nil {
 		outcome = string(answer.Code)
 	}
-	s.metrics.Observe(name, outcome, time.Since(start))
+	s.metrics.observe(name, outcome, time.Since(start))
 	if unbounded := who.home == "" || outcome == string(RateLimited); !unbounded || s.noise.Allow() {
 		s.logger.LogAttrs(ctx, level, "request", append(fields, slog.String("outcome", outcome), slog.Int64("ms", time.Since(start).Milliseconds()))...)
 	}

@@ -22,7 +22,6 @@ import (
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/keys/internal/files"
-	"github.com/cloister/cloister/keys/internal/metrics"
 	"github.com/cloister/cloister/keys/internal/store"
 )
 
@@ -62,7 +61,7 @@ type Server struct {
 	core    *core
 	rate    int
 	logger  *slog.Logger
-	metrics *metrics.Requests
+	metrics *metrics
 	// noise bounds what strangers can write to logger.
 	noise *rate.Limiter
 	// strangers bounds the requests that need no token.
@@ -83,7 +82,7 @@ func (h Home) Open(ctx context.Context, options Options) (*Server, error) {
 	o.source, o.simulator = options.Source, options.Simulator
 	s := &Server{
 		core: o.core, rate: cmp.Or(options.Rate, DefaultRate), logger: cmp.Or(options.Logger, slog.New(slog.DiscardHandler)),
-		metrics: metrics.New("cloister_broker"), noise: rate.NewLimiter(1, 20), quotas: make(map[string]*quota),
+		metrics: newMetrics(), noise: rate.NewLimiter(1, 20), quotas: make(map[string]*quota),
 	}
 	s.strangers = newLimiter(s.rate)
 	if o.place == boltStore {

@@ -14,7 +14,7 @@ import (
 	"os"
 	"strings"
 
-	"github.com/cloister/cloister/keys/internal/files"
+	"github.com/cloister/cloister/attest/shared/smallfile"
 	"github.com/cloister/cloister/keys/internal/master"
 	"github.com/cloister/cloister/keys/internal/store"
 )
@@ -93,7 +93,7 @@ func readBackup(ctx context.Context, from io.Reader, masters []master.Spec) (dat
 	var key dataKey
 	var mac hash.Hash
 	var records []store.Record
-	lines := bufio.NewScanner(files.Decoded(from))
+	lines := bufio.NewScanner(smallfile.TextReader(from))
 	lines.Buffer(nil, maxLine)
 	for lines.Scan() {
 		var line backupLine

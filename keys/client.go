@@ -12,8 +12,9 @@ import (
 	"filippo.io/age"
 
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
+	"github.com/cloister/cloister/attest/shared/smallfile"
 	"github.com/cloister/cloister/guest/wire"
-	"github.com/cloister/cloister/keys/internal/files"
 	"github.com/cloister/cloister/keys/seal"
 	"github.com/cloister/cloister/policies"
 )
@@ -38,11 +39,11 @@ type link interface {
 
 // ReadToken reads a token from a file, however an editor saved it.
 func ReadToken(path string) (string, error) {
-	data, err := files.Read(path, 4096)
+	data, err := smallfile.Read(path, 4096)
 	if err != nil {
 		return "", fmt.Errorf("read token: %w", err)
 	}
-	return files.Text(data), nil
+	return string(smallfile.Text(data)), nil
 }
 
 // TokenKey returns the identity of the broker that issued token.
@@ -257,5 +258,5 @@ func (c *Client) ExportLog(ctx context.Context, w io.Writer) error {
 
 // Backup writes a snapshot of the whole broker to a new file, or writes nothing.
 func (c *Client) Backup(ctx context.Context, path string) error {
-	return files.Create(path, func(w io.Writer) error { return c.link.send(ctx, "", "backup", nil, w) })
+	return atomicfile.WriteNew(path, func(w io.Writer) error { return c.link.send(ctx, "", "backup", nil, w) })
 }

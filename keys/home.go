@@ -14,7 +14,8 @@ import (
 	"time"
 
 	"github.com/cloister/cloister/attest/manifest"
-	"github.com/cloister/cloister/keys/internal/files"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
+	"github.com/cloister/cloister/attest/shared/smallfile"
 	"github.com/cloister/cloister/keys/internal/master"
 	"github.com/cloister/cloister/keys/internal/store"
 )
@@ -70,13 +71,13 @@ type config struct {
 func (h Home) path(name string) string { return filepath.Join(h.Dir, name) }
 
 func (h Home) saved() (c config, err error) {
-	data, err := files.Read(h.path(configFile), 1<<20)
+	data, err := smallfile.Read(h.path(configFile), 1<<20)
 	if errors.Is(err, fs.ErrNotExist) {
 		return c, fmt.Errorf("%w in %s", ErrNoBroker, h.Dir)
 	} else if err != nil {
 		return c, err
 	}
-	if err := json.Unmarshal([]byte(files.Text(data)), &c); err != nil {
+	if err := json.Unmarshal(smallfile.Text(data), &c); err != nil {
 		return c, fmt.Errorf("%s: %w", h.path(configFile), err)
 	} else if c.Version != configVersion {
 		return c, fmt.Errorf("%s has version %d, and this program reads version %d", h.path(configFile), c.Version, configVersion)
@@ -90,7 +91,7 @@ func (h Home) save(c config) error {
 	if err != nil {
 		return err
 	}
-	return files.Replace(h.path(configFile), files.Bytes(append(data, '\n')))
+	return atomicfile.WriteFile(h.path(configFile), append(data, '\n'), 0o600)
 }
 
 // Key returns the identity of the broker in h.Dir, without opening its store.
@@ -234,7 +235,7 @@ func (h Home) create(ctx context.Context, prepare func([]master.Spec) (dataKey, 
 	if err != nil {
 		return id, err
 	}
-	return c.Key(), files.Replace(h.path(tokenFile), files.Bytes([]byte(issued.Credential+"\n")))
+	return c.Key(), atomicfile.WriteFile(h.path(tokenFile), []byte(issued.Credential+"\n"), 0o600)
 }
 
 // An opened store has been unlocked.
@@ -346,7 +347,7 @@ func (h Home) Client(ctx context.Context) (*Client, error) {
 	} else if !errors.Is(err, errServed) {
 		return nil, err
 	}
-	address, err := files.Read(h.path(urlFile), 4096)
+	address, err := smallfile.Read(h.path(urlFile), 4096)
 	if err != nil {
 		return nil, err
 	}

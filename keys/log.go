@@ -12,9 +12,9 @@ import (
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/attest/shared/smallfile"
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/keys/internal/audit"
-	"github.com/cloister/cloister/keys/internal/files"
 	"github.com/cloister/cloister/keys/internal/store"
 )
 
@@ -218,8 +218,8 @@ var ErrBrokenLog = audit.ErrBroken
 func VerifyLog(export io.Reader, broker manifest.Bytes32, saved ...[]byte) (tenant string, entries uint64, err error) {
 	var texts [][]byte
 	for _, text := range saved {
-		texts = append(texts, []byte(files.Text(text)))
+		texts = append(texts, smallfile.Text(text))
 	}
-	c, err := audit.Verify(files.Decoded(export), broker, texts)
+	c, err := audit.Verify(smallfile.TextReader(export), broker, texts)
 	return c.Tenant, c.Size, err
 }

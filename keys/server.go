@@ -21,7 +21,7 @@ import (
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
-	"github.com/cloister/cloister/keys/internal/files"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/keys/internal/store"
 )
 
@@ -106,7 +106,7 @@ func (s *Server) Serve(ctx context.Context, api, monitor net.Listener) error {
 		return err
 	}
 	if s.urlFile != "" {
-		if err := files.Replace(s.urlFile, files.Bytes([]byte(localURL(api.Addr())))); err != nil {
+		if err := atomicfile.WriteFile(s.urlFile, []byte(localURL(api.Addr())), 0o600); err != nil {
 			return err
 		}
 		defer func() { _ = os.Remove(s.urlFile) }()

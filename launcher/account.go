@@ -21,9 +21,9 @@ import (
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/attest/receipt"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/launcher/audit"
-	"github.com/cloister/cloister/launcher/internal/cache"
 )
 
 func (p *plan) describeRecipients() error {
@@ -135,7 +135,7 @@ func (vg *verifiedGuest) accountSealed(ctx context.Context, exit wire.Exit, to *
 		if err != nil {
 			return err
 		}
-		f, err := cache.Create(dir, 0o600)
+		f, err := atomicfile.Create(dir, 0o600)
 		if err != nil {
 			return err
 		}

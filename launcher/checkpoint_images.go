@@ -10,8 +10,8 @@ import (
 	"path/filepath"
 
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/launcher/image"
-	"github.com/cloister/cloister/launcher/internal/cache"
 )
 
 // A checkpoint only names the files that are still its image's, and so opens with no other.
@@ -55,7 +55,7 @@ func (p *plan) keepImage() error {
 	if err := os.MkdirAll(p.Dirs.keptImages(), 0o700); err != nil || os.Link(source.Name(), path) == nil {
 		return err
 	}
-	kept, err := cache.Create(p.Dirs.keptImages(), 0o600)
+	kept, err := atomicfile.Create(p.Dirs.keptImages(), 0o600)
 	if err != nil {
 		return err
 	}

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/launcher/internal/cache"
 )
@@ -137,8 +138,8 @@ func checkWritable(dir string) error {
 		err = errors.New("it is not a folder")
 	}
 	if err == nil {
-		var probe *cache.File
-		if probe, err = cache.Create(existing, 0o600); err == nil {
+		var probe *atomicfile.File
+		if probe, err = atomicfile.Create(existing, 0o600); err == nil {
 			probe.Discard()
 			return nil
 		}

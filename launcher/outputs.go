@@ -16,8 +16,8 @@ import (
 	"time"
 
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/guest/wire"
-	"github.com/cloister/cloister/launcher/internal/cache"
 )
 
 // maxLeftOut bounds the entries that are named as left out.
@@ -147,7 +147,7 @@ func (o *outputs) makeFolder(e wire.Entry) error {
 // writeWhole gives a file its name only when all of it has arrived. It is written at the
 // top of the folder, since its own path may be too long for the system to take at once.
 func (o *outputs) writeWhole(e wire.Entry, content io.Reader) error {
-	f, err := cache.Create(o.root.Name(), 0o600)
+	f, err := atomicfile.Create(o.root.Name(), 0o600)
 	if err != nil {
 		return err
 	}
@@ -156,7 +156,7 @@ func (o *outputs) writeWhole(e wire.Entry, content io.Reader) error {
 		return err
 	}
 	draft := draftPrefix + rand.Text()
-	if err := f.Commit(filepath.Join(o.root.Name(), draft)); err != nil {
+	if err := f.Replace(filepath.Join(o.root.Name(), draft)); err != nil {
 		return err
 	}
 	o.setAttributes(draft, e.Mode|0o400, e.ModTime)

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/launcher/internal/cache"
 )
 
@@ -113,5 +114,5 @@ func (p *plan) withPoolRecord(ctx context.Context, use func(*poolRecord)) error 
 	if data, err = json.Marshal(record); err != nil {
 		return err
 	}
-	return cache.WriteFile(name, data, 0o600)
+	return atomicfile.WriteFile(name, data, 0o600)
 }

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/cloister/cloister/launcher/internal/cache"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 )
 
 // records are private JSON files in the state folder, each named by an id in hex.
@@ -76,5 +76,5 @@ func (r records[T]) write(id string, record T) error {
 	if err != nil {
 		return err
 	}
-	return cache.WriteFile(r.path(id), data, 0o600)
+	return atomicfile.WriteFile(r.path(id), data, 0o600)
 }

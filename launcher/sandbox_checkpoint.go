@@ -13,9 +13,9 @@ import (
 	"time"
 
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/keys"
-	"github.com/cloister/cloister/launcher/internal/cache"
 )
 
 // checkpointIDLength differs from that of a sandbox's id, so that neither is taken for the other.
@@ -82,7 +82,7 @@ func (c *Client) Fork(ctx context.Context, parent *Sandbox, job Job) (*Sandbox, 
 // taken is a checkpoint that has left its guest, and is in a temporary file.
 type taken struct {
 	stub
-	ciphertext *cache.File
+	ciphertext *atomicfile.File
 	proofs     map[manifest.Bytes32]manifest.Bytes32
 	brokers    []keys.Releaser
 }
@@ -112,7 +112,7 @@ func (s *Sandbox) take(ctx context.Context, brokers []keys.Releaser) (_ *taken, 
 	if err := os.MkdirAll(vg.Dirs.stubs().dir, 0o700); err != nil {
 		return nil, err
 	}
-	if t.ciphertext, err = cache.Create(vg.Dirs.stubs().dir, 0o600); err != nil {
+	if t.ciphertext, err = atomicfile.Create(vg.Dirs.stubs().dir, 0o600); err != nil {
 		return nil, err
 	}
 	_, _ = rand.Read(t.Share[:]) // documented never to fail

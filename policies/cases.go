@@ -5,14 +5,13 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
-	"io"
-	"os"
 	"path/filepath"
 	"slices"
 	"time"
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/attest/shared/smallfile"
 	"github.com/cloister/cloister/policies/document"
 	"github.com/cloister/cloister/policies/internal/conditions"
 	"github.com/cloister/cloister/policies/internal/mapping"
@@ -156,7 +155,7 @@ func (p *Policy) try(ctx context.Context, c testCase, dir string, simRoots []*x5
 		}
 		return filepath.Join(dir, path)
 	}
-	data, err := readAtMost(within(c.evidence), attest.MaxSize+1)
+	data, err := smallfile.Read(within(c.evidence), attest.MaxSize)
 	if err != nil {
 		return Verdict{}, err
 	}
@@ -192,13 +191,4 @@ func (c testCase) compare(v Verdict) error {
 		return fmt.Errorf("should fail the check %s, but failed another: %w", c.refusedBy, v.Err())
 	}
 	return nil
-}
-
-func readAtMost(path string, limit int64) ([]byte, error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = f.Close() }()
-	return io.ReadAll(io.LimitReader(f, limit))
 }

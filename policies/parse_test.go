@@ -200,7 +200,7 @@ func TestNotAPolicy(t *testing.T) {
 		{"a: &a [*a]", "aliases expand too far"},
 		{"a: &a " + strings.Repeat("x", 500_000) + "\nb: [" + strings.Repeat("*a, ", 100) + "]", "aliases expand too far"},
 		{"a: " + strings.Repeat("[", 100) + strings.Repeat("]", 100), "nested too deeply"},
-		{strings.Repeat("#", 1<<20+1), "larger than 1 MiB"},
+		{strings.Repeat("#", 1<<20+1), "larger than 1M"},
 	} {
 		if _, err := Parse("p.yaml", []byte(c[0])); err == nil || !strings.Contains(err.Error(), c[1]) {
 			t.Errorf("%.40q gives %v, want %q", c[0], err, c[1])

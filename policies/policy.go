@@ -17,6 +17,7 @@ import (
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/measure"
+	"github.com/cloister/cloister/attest/shared/smallfile"
 	"github.com/cloister/cloister/policies/document"
 	"github.com/cloister/cloister/policies/internal/conditions"
 	"github.com/cloister/cloister/policies/internal/mapping"
@@ -65,7 +66,7 @@ func Schema() []byte { return policyKeys.Schema().File("A Cloister policy") }
 
 // Load reads the policy in a file.
 func Load(path string) (*Policy, error) {
-	data, err := readAtMost(path, document.MaxSize+1)
+	data, err := smallfile.Read(path, document.MaxSize)
 	if err != nil {
 		return nil, fmt.Errorf("read policy: %w", err)
 	}

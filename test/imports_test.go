@@ -36,6 +36,8 @@ func TestImportsPointDown(t *testing.T) {
 			case !strings.HasPrefix(dep, "./"):
 			case layer(dep) < layer(pkg):
 				t.Errorf("%s links %s, which is above it", pkg, dep)
+			case within(pkg, "./attest/shared") && !within(dep, "./attest/shared"), pkg == "./attest" && within(dep, "./attest/shared"):
+				t.Errorf("%s links %s; the verifier and the shared code must each stand alone", pkg, dep)
 			case within(pkg, "./launcher/host") && (within(dep, "./keys") || within(dep, "./policies")):
 				t.Errorf("%s is untrusted, and links %s", pkg, dep)
 			case within(dep, "./guest") && !within(dep, "./guest/wire") && !within(pkg, "./guest") && pkg != "./cmd/cloister-guest":

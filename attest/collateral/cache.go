@@ -10,7 +10,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cloister/cloister/attest/internal/atomicfile"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 )
 
 const (
@@ -84,7 +84,7 @@ func (c *cache) store(key string, e entry) {
 
 func writeIfPossible(path string, data []byte) {
 	if os.MkdirAll(filepath.Dir(path), 0o700) == nil {
-		_ = atomicfile.Write(path, data, 0o600)
+		_ = atomicfile.WriteFile(path, data, 0o600)
 	}
 }
 

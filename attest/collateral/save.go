@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"github.com/cloister/cloister/attest"
-	"github.com/cloister/cloister/attest/internal/atomicfile"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 )
 
 // Save writes files, such as attest.Result.Collateral, into dir, which it makes
@@ -36,7 +36,7 @@ func Save(dir string, files []attest.File) error {
 			extension, sum := filepath.Ext(path), sha256.Sum256(f.Data)
 			path = fmt.Sprintf("%s-%x%s", strings.TrimSuffix(path, extension), sum[:8], extension)
 		}
-		if err := atomicfile.Write(path, f.Data, 0o644); err != nil {
+		if err := atomicfile.WriteFile(path, f.Data, 0o644); err != nil {
 			return fmt.Errorf("save collateral: %w", err)
 		}
 	}

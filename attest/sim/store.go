@@ -13,9 +13,9 @@ import (
 
 	"github.com/rogpeppe/go-internal/lockedfile"
 
-	"github.com/cloister/cloister/attest/internal/atomicfile"
 	"github.com/cloister/cloister/attest/internal/mint"
 	"github.com/cloister/cloister/attest/internal/pki"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 )
 
 const (
@@ -109,7 +109,7 @@ func (a *Authority) publishRoots(dir string) error {
 	if old, err := os.ReadFile(path); err == nil && bytes.Equal(old, text) {
 		return nil
 	}
-	return atomicfile.Write(path, text, 0o644)
+	return atomicfile.WriteFile(path, text, 0o644)
 }
 
 func createOnce(dir string) (*Authority, error) {
@@ -132,7 +132,7 @@ func createOnce(dir string) (*Authority, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := atomicfile.Write(filepath.Join(dir, authorityFile), data, 0o600); err != nil {
+	if err := atomicfile.WriteFile(filepath.Join(dir, authorityFile), data, 0o600); err != nil {
 		return nil, err
 	}
 	return load(dir)

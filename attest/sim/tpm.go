@@ -17,8 +17,8 @@ import (
 
 	"github.com/rogpeppe/go-internal/lockedfile"
 
-	"github.com/cloister/cloister/attest/internal/atomicfile"
 	"github.com/cloister/cloister/attest/internal/mint"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 )
 
 const (
@@ -95,7 +95,7 @@ func createTPMMaker(path string) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	return data, atomicfile.Write(path, data, 0o600)
+	return data, atomicfile.WriteFile(path, data, 0o600)
 }
 
 // Certify returns a certificate in DER for an attestation key, which the caller

@@ -10,7 +10,7 @@ import (
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/collateral"
-	"github.com/cloister/cloister/cmd/cloister/internal/show"
+	"github.com/cloister/cloister/attest/shared/printable"
 )
 
 func collateralCommand() *cobra.Command {
@@ -81,14 +81,14 @@ func fetchCollateral(cmd *cobra.Command, f *evidenceFlags, update attest.TCBUpda
 		return err
 	}
 	for _, file := range result.Collateral {
-		if _, err := fmt.Fprintln(cmd.OutOrStdout(), show.Line(file.Name)); err != nil {
+		if _, err := fmt.Fprintln(cmd.OutOrStdout(), printable.Line(file.Name)); err != nil {
 			return err
 		}
 	}
 	var gaps []string
 	for _, c := range result.Checks {
 		if c.Undecided || !c.OK && slices.Contains(collateralChecks, c.Name) {
-			gaps = append(gaps, show.Line(c.Name+": "+c.Actual))
+			gaps = append(gaps, printable.Line(c.Name+": "+c.Actual))
 		}
 	}
 	if len(gaps) > 0 {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/launcher/host"
 )
 
@@ -47,7 +48,7 @@ its own and accepts no job. The default is this machine's hardware, or else sim-
 				report.Bundles, err = newClient().BundleStatus(cmd.Context(), ask)
 			}
 			if progress.Clear(); asJSON {
-				err = errors.Join(writeJSON(cmd.OutOrStdout(), report), err)
+				err = errors.Join(printable.JSON(cmd.OutOrStdout(), report), err)
 			} else {
 				err = errors.Join(writeDiagnosis(cmd.OutOrStdout(), d), writeBundles(cmd.OutOrStdout(), report.Bundles), err)
 			}
@@ -89,6 +90,6 @@ func writeDiagnosis(w io.Writer, d host.Diagnosis) error {
 			label = ""
 		}
 	}
-	_, err := io.WriteString(w, printable(b.String()))
+	_, err := io.WriteString(w, printable.Lines(b.String()))
 	return err
 }

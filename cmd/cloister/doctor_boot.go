@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/cmd/cloister/internal/flagtext"
 	"github.com/cloister/cloister/launcher"
 )
@@ -96,6 +97,6 @@ func (c *consoleLines) flush() {
 
 func (c *consoleLines) emit() {
 	progress.Clear()
-	_, _ = fmt.Fprintln(c.to, printable(strings.TrimRight(string(c.line), "\r\n")))
+	_, _ = fmt.Fprintln(c.to, printable.Lines(strings.TrimRight(string(c.line), "\r\n")))
 	c.line = c.line[:0]
 }

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/launcher/bundle"
 	"github.com/cloister/cloister/launcher/host"
 )
@@ -32,6 +33,6 @@ func writeBundles(w io.Writer, bundles []bundle.Status) error {
 			fmt.Fprintf(&b, "%18scure: install a newer release, or run \"cloister setup --kernel %s --update\"; list the new measurement in your policies\n", "", s.Kernel)
 		}
 	}
-	_, err := io.WriteString(w, printable(b.String()))
+	_, err := io.WriteString(w, printable.Lines(b.String()))
 	return err
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/launcher"
 	"github.com/cloister/cloister/launcher/image"
 )
@@ -97,7 +98,7 @@ func listImages(cmd *cobra.Command, store *image.Store, asJSON bool) error {
 		for i, e := range entries {
 			listed[i] = listedImage{e.Name, e.FormerName, e.RootHash.String(), e.Size, e.Added}
 		}
-		return writeJSON(cmd.OutOrStdout(), listed)
+		return printable.JSON(cmd.OutOrStdout(), listed)
 	}
 	table := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 2, ' ', 0)
 	_, _ = fmt.Fprintln(table, "NAME\tROOT HASH\tSIZE\tADDED")
@@ -106,7 +107,7 @@ func listImages(cmd *cobra.Command, store *image.Store, asJSON bool) error {
 		if e.FormerName != "" {
 			name = "(none)"
 		}
-		_, _ = fmt.Fprintf(table, "%s\t%s\t%dM\t%s\n", printable(name), e.RootHash, e.Size>>20+1, e.Added.Format("2006-01-02"))
+		_, _ = fmt.Fprintf(table, "%s\t%s\t%dM\t%s\n", printable.Lines(name), e.RootHash, e.Size>>20+1, e.Added.Format("2006-01-02"))
 	}
 	return table.Flush()
 }

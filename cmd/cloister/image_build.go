@@ -11,6 +11,7 @@ import (
 
 	"github.com/cloister/cloister/attest/activity"
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/cmd/cloister/internal/flagtext"
 	"github.com/cloister/cloister/launcher"
 	"github.com/cloister/cloister/launcher/image"
@@ -79,7 +80,7 @@ func (f *buildFlags) run(cmd *cobra.Command, _ []string) (err error) {
 	}
 	progress.Clear()
 	if f.json {
-		return writeJSON(cmd.OutOrStdout(), struct {
+		return printable.JSON(cmd.OutOrStdout(), struct {
 			RootHash manifest.Bytes32 `json:"root_hash"`
 			Activity activity.Log     `json:"activity"`
 		}{built.Disk.RootHash, built.Activity})
@@ -144,7 +145,7 @@ func (l *lineFilter) Write(p []byte) (int, error) {
 func (l *lineFilter) flush() {
 	if len(l.line) > 0 {
 		progress.Clear()
-		_, _ = fmt.Fprintln(os.Stderr, "pip: "+printable(strings.TrimRight(string(l.line), "\r\n")))
+		_, _ = fmt.Fprintln(os.Stderr, "pip: "+printable.Lines(strings.TrimRight(string(l.line), "\r\n")))
 	}
 	l.line = l.line[:0]
 }

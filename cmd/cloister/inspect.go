@@ -6,6 +6,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/cmd/cloister/internal/show"
 	"github.com/cloister/cloister/launcher/audit"
 )
@@ -40,10 +41,10 @@ could have written them. FILE may be in any form that "cloister verify" reads.`,
 			}
 			out, platform, claims := cmd.OutOrStdout(), evidence.Platform(), evidence.Claims()
 			if asJSON {
-				return show.JSON(out, inspected(evidence, evidence.Form(), nil))
+				return printable.JSON(out, inspected(evidence, evidence.Form(), nil))
 			}
 			if _, err := fmt.Fprintf(out, "%s\nsaved as: %s\nnot verified: \"cloister verify\" says whether to believe it\n\n",
-				show.Title(platform, claims), show.Line(evidence.Form())); err != nil {
+				show.Title(platform, claims), printable.Line(evidence.Form())); err != nil {
 				return err
 			}
 			return show.Claims(out, claims)

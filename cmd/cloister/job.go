@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/cmd/cloister/internal/console"
 	"github.com/cloister/cloister/cmd/cloister/internal/jobfile"
 	"github.com/cloister/cloister/launcher"
@@ -122,6 +123,6 @@ func newClient() *launcher.Client {
 
 func showProgress(what string, done, total int64) {
 	if progress.Live() {
-		progress.Update(printable(what), done, total)
+		progress.Update(printable.Lines(what), done, total)
 	}
 }

@@ -14,11 +14,10 @@ import (
 
 	"github.com/spf13/pflag"
 	"golang.org/x/net/http/httpproxy"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 
 	"github.com/cloister/cloister/attest/activity"
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/attest/shared/smallfile"
 	"github.com/cloister/cloister/cmd/cloister/internal/flagtext"
 	"github.com/cloister/cloister/launcher"
 	"github.com/cloister/cloister/launcher/host"
@@ -91,14 +90,14 @@ func parseCredential(text string) (c manifest.Credential, err error) {
 
 // readTrustRoots reads PEM, in UTF-8 or UTF-16 and however it is indented, or DER.
 func readTrustRoots(name string) (roots []*x509.Certificate, err error) {
-	data, err := flagtext.ReadUpTo(name, 1<<20)
+	data, err := smallfile.Read(name, 1<<20)
 	if err != nil {
 		return nil, err
 	}
 	if roots, err := x509.ParseCertificates(data); err == nil && len(roots) > 0 {
 		return roots, nil
 	}
-	text, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
+	text := smallfile.Text(data)
 	lines := bytes.FieldsFunc(text, func(r rune) bool { return r == '\r' || r == '\n' })
 	for i := range lines {
 		lines[i] = bytes.Trim(lines[i], " \t\u00a0\ufeff")

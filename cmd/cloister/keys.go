@@ -16,6 +16,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/keys"
 	"github.com/cloister/cloister/keys/seal"
 	"github.com/cloister/cloister/launcher"
@@ -301,7 +302,7 @@ func listCommand[T any](cmd *cobra.Command, fetch func(*keys.Client, context.Con
 		if err != nil {
 			return err
 		} else if *asJSON {
-			return writeJSON(cmd.OutOrStdout(), items)
+			return printable.JSON(cmd.OutOrStdout(), items)
 		}
 		table := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 2, ' ', 0)
 		_, _ = fmt.Fprintln(table, heading) // Flush reports any failure
@@ -314,7 +315,7 @@ func listCommand[T any](cmd *cobra.Command, fetch func(*keys.Client, context.Con
 
 func writeRow(w io.Writer, separator string, cells []string) error {
 	for i, cell := range cells {
-		cells[i] = strings.ReplaceAll(printable(cell), "\n", `\n`)
+		cells[i] = strings.ReplaceAll(printable.Lines(cell), "\n", `\n`)
 	}
 	_, err := fmt.Fprintln(w, strings.Join(cells, separator))
 	return err

@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/keys"
 )
 
@@ -111,6 +112,6 @@ func keysJWKSCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return writeJSON(cmd.OutOrStdout(), set)
+		return printable.JSON(cmd.OutOrStdout(), set)
 	})
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/keys"
 )
 
@@ -32,7 +33,7 @@ func keysLogCommand() *cobra.Command {
 	}, func(cmd *cobra.Command, client *keys.Client, _ []string) error {
 		text, err := client.Checkpoint(cmd.Context())
 		if err == nil {
-			_, err = io.WriteString(cmd.OutOrStdout(), printable(text))
+			_, err = io.WriteString(cmd.OutOrStdout(), printable.Lines(text))
 		}
 		return err
 	}))
@@ -139,7 +140,7 @@ func (f *logVerifyFlags) run(cmd *cobra.Command, args []string) error {
 		if len(saved) == 0 {
 			say("no saved checkpoint was given, so an older state of this log would verify too")
 		}
-		_, err = fmt.Fprintln(cmd.OutOrStdout(), printable(fmt.Sprintf("verified: %d entries of the tenant %q, signed by the broker %s", entries, tenant, key)))
+		_, err = fmt.Fprintln(cmd.OutOrStdout(), printable.Lines(fmt.Sprintf("verified: %d entries of the tenant %q, signed by the broker %s", entries, tenant, key)))
 		return err
 	}
 	if len(args) == 0 {

@@ -16,7 +16,8 @@ import (
 	"golang.org/x/term"
 
 	"github.com/cloister/cloister/attest"
-	"github.com/cloister/cloister/cmd/cloister/internal/show"
+	"github.com/cloister/cloister/attest/shared/printable"
+	"github.com/cloister/cloister/attest/shared/smallfile"
 	"github.com/cloister/cloister/keys"
 	"github.com/cloister/cloister/policies"
 )
@@ -68,17 +69,13 @@ func openInput(cmd *cobra.Command, path string) (io.ReadCloser, error) {
 	return os.Open(path)
 }
 
-func readAtMost(cmd *cobra.Command, path string, limit int64) ([]byte, error) {
+func readAtMost(cmd *cobra.Command, path string, limit int) ([]byte, error) {
 	in, err := openInput(cmd, path)
 	if err != nil {
 		return nil, err
 	}
 	defer func() { _ = in.Close() }()
-	data, err := io.ReadAll(io.LimitReader(in, limit+1))
-	if int64(len(data)) > limit {
-		return nil, fmt.Errorf("%s is larger than %dM", inputName(path), limit>>20)
-	}
-	return data, err
+	return smallfile.ReadFrom(in, inputName(path), limit)
 }
 
 // readSecretPolicy reports faults by the file's own name, and warns of weaknesses.
@@ -95,7 +92,7 @@ func readSecretPolicy(cmd *cobra.Command, path string) ([]byte, error) {
 		return nil, err
 	}
 	for _, w := range policy.Warnings(time.Now()) {
-		say("warning: " + show.Line(w))
+		say("warning: " + printable.Line(w))
 	}
 	if slices.ContainsFunc(policy.Platforms(), attest.Platform.Simulated) && len(policy.Verifier(nil).SimRoots) == 0 {
 		say("warning: with no simulator_roots, only the broker's own installation can simulate a guest for this policy")

@@ -14,6 +14,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/cloister/cloister/attest/shared/smallfile"
 	"github.com/cloister/cloister/cmd/cloister/internal/flagtext"
 	"github.com/cloister/cloister/keys"
 	"github.com/cloister/cloister/launcher"
@@ -170,8 +171,8 @@ func (f *mcpServerFlags) http() (h mcp.HTTP, err error) {
 	if (f.cert == "") != (f.key == "") {
 		return h, errors.New("--tls-cert and --tls-key go together")
 	} else if f.cert != "" {
-		cert, certErr := flagtext.ReadUpTo(f.cert, 1<<20)
-		key, keyErr := flagtext.ReadUpTo(f.key, 1<<20)
+		cert, certErr := smallfile.Read(f.cert, 1<<20)
+		key, keyErr := smallfile.Read(f.key, 1<<20)
 		pair, err := tls.X509KeyPair(cert, key)
 		if err := cmp.Or(certErr, keyErr, err); err != nil {
 			return h, fmt.Errorf("--tls-cert and --tls-key: %w", err)

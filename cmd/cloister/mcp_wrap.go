@@ -11,6 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/launcher"
 	"github.com/cloister/cloister/launcher/mcp"
 )
@@ -97,7 +98,7 @@ func (f *mcpWrapFlags) examine(ctx context.Context, out io.Writer, command []str
 		return explanation(nil, err)
 	}
 	if f.asJSON {
-		err = writeJSON(out, review)
+		err = printable.JSON(out, review)
 	} else {
 		_, err = fmt.Fprintln(out, f.describe(review))
 	}

@@ -14,6 +14,7 @@ import (
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/measure"
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/cmd/cloister/internal/flagtext"
 	"github.com/cloister/cloister/launcher/bundle"
 	"github.com/cloister/cloister/launcher/host"
@@ -97,7 +98,7 @@ func (f *measureFlags) run(cmd *cobra.Command, _ []string) error {
 	progress.Clear()
 	p.record(m)
 	if p.Cmdline = f.boot.Cmdline; f.json {
-		return writeJSON(cmd.OutOrStdout(), p)
+		return printable.JSON(cmd.OutOrStdout(), p)
 	}
 	return p.print(cmd.OutOrStdout())
 }

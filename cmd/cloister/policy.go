@@ -10,7 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/cloister/cloister/cmd/cloister/internal/show"
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/policies"
 )
 
@@ -76,22 +76,22 @@ The exit status is 0 if the policy is valid, 1 if not, and 2 if it cannot be rea
 			policy, err := loadPolicyUnderReview(args[0])
 			if invalid, ok := errors.AsType[*exitError](err); ok && asJSON {
 				faults := policyCheckReport{Version: 1, Faults: strings.Split(invalid.Error(), "\n"), Warnings: []string{}}
-				return cmp.Or(show.JSON(cmd.OutOrStdout(), faults), error(&exitError{status: statusNo}))
+				return cmp.Or(printable.JSON(cmd.OutOrStdout(), faults), error(&exitError{status: statusNo}))
 			} else if err != nil {
 				return err
 			}
 			warnings, report := policy.Warnings(time.Now()), ""
 			for _, w := range warnings {
-				report += "warning: " + show.Line(w) + "\n"
+				report += "warning: " + printable.Line(w) + "\n"
 			}
 			checked := policyCheckReport{Version: 1, Valid: true, Faults: []string{}, Warnings: append([]string{}, warnings...)}
 			if e := policy.Exposure(false); e != nil {
 				checked.BrokerRefusal = e.Error()
 				report += brokerRefusal(e) + "\n"
 			}
-			report += fmt.Sprintf("%s is valid, with %s\n", show.Line(args[0]), countOf(len(warnings), "warning"))
+			report += fmt.Sprintf("%s is valid, with %s\n", printable.Line(args[0]), countOf(len(warnings), "warning"))
 			if asJSON {
-				err = show.JSON(cmd.OutOrStdout(), checked)
+				err = printable.JSON(cmd.OutOrStdout(), checked)
 			} else {
 				_, err = fmt.Fprint(cmd.OutOrStdout(), report)
 			}
@@ -107,7 +107,7 @@ The exit status is 0 if the policy is valid, 1 if not, and 2 if it cannot be rea
 }
 
 func brokerRefusal(e *policies.Exposure) string {
-	return "a broker would refuse it: " + show.Line(e.Error())
+	return "a broker would refuse it: " + printable.Line(e.Error())
 }
 
 func countOf(n int, noun string) string {

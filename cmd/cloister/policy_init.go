@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/cmd/cloister/internal/show"
 	"github.com/cloister/cloister/launcher/audit"
 	"github.com/cloister/cloister/launcher/bundle"
@@ -153,7 +154,7 @@ func (f *policyInitFlags) run(cmd *cobra.Command, command []string) error {
 		say("every input is pinned by its digest; name those that may vary with --data. A digest confirms a guess at a small file, so seal one that is private")
 	}
 	if len(draft.Private) > 0 {
-		say("warning: values from the environment are not written, so the policy does not pin " + show.Line(strings.Join(draft.Private, ", ")) + "; -e NAME=VALUE pins one")
+		say("warning: values from the environment are not written, so the policy does not pin " + printable.Line(strings.Join(draft.Private, ", ")) + "; -e NAME=VALUE pins one")
 	}
 	if seen != nil && release == nil {
 		say("warning: this policy trusts what it saw; check the measurement against one that you built or were given by its publisher")
@@ -235,14 +236,14 @@ func (f *policyInitFlags) trust(ctx context.Context, evidence *attest.Evidence, 
 	failed := slices.DeleteFunc(slices.Clone(result.Checks), func(c attest.Check) bool { return c.OK || c.Undecided })
 	if len(failed) > 0 {
 		refusal := &policies.Refusal{Simulated: result.Simulated, Checks: failed}
-		return nil, &exitError{statusNo, withHint(errors.New(show.Line(refusal.Error())),
+		return nil, &exitError{statusNo, withHint(errors.New(printable.Line(refusal.Error())),
 			`no policy is written from evidence that fails verification; "cloister verify" shows the details`)}
 	}
 	for _, c := range result.Checks {
 		// The policy itself refuses without a revocation list, and does not load without a TPM's root.
 		deferred := c.Name == attest.CheckCRLPresent || c.Name == attest.CheckChain && result.Platform == attest.TPM && roots == nil
 		if c.Undecided && !deferred {
-			return nil, withHint(fmt.Errorf("the evidence could not be authenticated, so no policy is written from it (%s)", show.Line(c.Name+": "+c.Actual)),
+			return nil, withHint(fmt.Errorf("the evidence could not be authenticated, so no policy is written from it (%s)", printable.Line(c.Name+": "+c.Actual)),
 				`give --collateral a folder from "cloister collateral fetch", or let it be fetched`)
 		}
 	}
@@ -260,7 +261,7 @@ func reviewDraft(text []byte, seen *attest.Result) {
 		return
 	}
 	for _, w := range policy.Warnings(time.Now()) {
-		say("warning: " + show.Line(w))
+		say("warning: " + printable.Line(w))
 	}
 	if e := policy.Exposure(false); e != nil {
 		say(brokerRefusal(e) + ", as --waive " + strings.Join(e.Waivers, ",") + " does")
@@ -269,7 +270,7 @@ func reviewDraft(text []byte, seen *attest.Result) {
 		// Evidence alone never meets conditions on the manifest.
 		failed := slices.DeleteFunc(policy.Appraise(seen, policies.Expect{}).Checks, func(c attest.Check) bool { return c.OK || c.Name == "manifest" })
 		for _, c := range failed {
-			say(show.Line(fmt.Sprintf("warning: as written, the policy does not accept this evidence (%s: %s)", c.Name, c.Actual)))
+			say(printable.Line(fmt.Sprintf("warning: as written, the policy does not accept this evidence (%s: %s)", c.Name, c.Actual)))
 		}
 	}
 }

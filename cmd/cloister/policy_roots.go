@@ -8,10 +8,9 @@ import (
 	"fmt"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/shared/smallfile"
 )
 
 // readSimulatorRoots reads the PEM in path, however an editor saved it, for a policy for platform.
@@ -20,14 +19,11 @@ func readSimulatorRoots(cmd *cobra.Command, path string, platform attest.Platfor
 		return nil, fmt.Errorf("a policy for %s trusts only the vendor's roots", platform)
 	}
 	data, err := readAtMost(cmd, path, 1<<20)
-	if err == nil {
-		data, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), data)
-	}
 	if err != nil {
 		return nil, err
 	}
 	var roots []*x509.Certificate
-	for block, rest := pem.Decode(data); block != nil; block, rest = pem.Decode(rest) {
+	for block, rest := pem.Decode(smallfile.Text(data)); block != nil; block, rest = pem.Decode(rest) {
 		if root, err := x509.ParseCertificate(block.Bytes); err == nil {
 			roots = append(roots, root)
 		}

@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/cmd/cloister/internal/show"
 	"github.com/cloister/cloister/launcher"
 	"github.com/cloister/cloister/policies"
@@ -97,7 +98,7 @@ func (f *policyTestFlags) run(cmd *cobra.Command, args []string) error {
 		return &exitError{statusNo, withHint(errors.New(f.policy+" has no tests"), `add accept and refuse cases under "tests", or give a job with --config`)}
 	}
 	if f.asJSON {
-		err = show.JSON(cmd.OutOrStdout(), report)
+		err = printable.JSON(cmd.OutOrStdout(), report)
 	} else {
 		err = report.write(cmd.OutOrStdout())
 	}
@@ -148,10 +149,10 @@ func (r policyTestReport) write(w io.Writer) error {
 	failed, text := 0, ""
 	for _, c := range r.Tests {
 		if c.OK {
-			text += "ok    " + show.Line(c.Name) + "\n"
+			text += "ok    " + printable.Line(c.Name) + "\n"
 		} else {
 			failed++
-			text += "FAIL  " + show.Line(c.Name) + "\n        " + show.Line(c.Error) + "\n"
+			text += "FAIL  " + printable.Line(c.Name) + "\n        " + printable.Line(c.Error) + "\n"
 		}
 	}
 	if len(r.Tests) > 0 {

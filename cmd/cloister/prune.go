@@ -7,11 +7,11 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"text/tabwriter"
 
 	"github.com/spf13/cobra"
 
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/launcher"
 	"github.com/cloister/cloister/launcher/prune"
 )
@@ -42,7 +42,7 @@ Checkpoints and built images go only by name: "cloister sandbox checkpoint rm" a
 				}
 			}
 			if progress.Clear(); asJSON {
-				return errors.Join(writeJSON(cmd.OutOrStdout(), report), err)
+				return errors.Join(printable.JSON(cmd.OutOrStdout(), report), err)
 			}
 			return errors.Join(report.write(cmd.OutOrStdout()), err)
 		},
@@ -97,12 +97,10 @@ func (r pruneReport) write(w io.Writer) error {
 		if !item.Removed {
 			status = "kept: " + item.Reason
 		}
-		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\n", item.Kind, oneLine(item.Name), megabytes(item.Size), oneLine(status))
+		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\n", item.Kind, printable.Line(item.Name), megabytes(item.Size), printable.Line(status))
 	}
 	_, _ = fmt.Fprintf(table, "\n%s %s, %s kept\n", megabytes(r.Removed), removed, megabytes(r.Kept))
 	return table.Flush()
 }
-
-func oneLine(text string) string { return strings.ReplaceAll(printable(text), "\n", `\n`) }
 
 func megabytes(size int64) string { return fmt.Sprintf("%dM", (size+1<<20-1)>>20) }

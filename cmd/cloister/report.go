@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"os"
 
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/launcher"
 )
 
@@ -70,7 +71,7 @@ func writeReport(name string, result *launcher.Result) error {
 		return nil
 	}
 	var report bytes.Buffer
-	err := writeJSON(&report, result)
+	err := printable.JSON(&report, result)
 	if stream := ownStream(name); stream != nil && err == nil {
 		_, err = stream.Write(report.Bytes())
 	} else if err == nil {

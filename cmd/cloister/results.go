@@ -14,6 +14,8 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/cloister/cloister/attest/shared/atomicfile"
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/launcher"
 )
 
@@ -93,13 +95,14 @@ func checkCreatable(name string) error {
 	if info, err := os.Lstat(name); err == nil && !info.Mode().IsRegular() {
 		return errors.New("it is not a plain file")
 	}
-	probe, err := os.CreateTemp(filepath.Dir(name), ".cloister-tmp-")
+	probe, err := atomicfile.Create(filepath.Dir(name), 0o600)
 	if cause, ok := errors.AsType[*fs.PathError](err); ok {
 		return cause.Err
 	} else if err != nil {
 		return err
 	}
-	return errors.Join(probe.Close(), os.Remove(probe.Name()))
+	probe.Discard()
+	return nil
 }
 
 // outliveClosedPipes turns the signal that would end this process, with its results
@@ -142,7 +145,7 @@ func (f *resultFlags) saveReceipt(result *launcher.Result) error {
 		return nil
 	}
 	var opened bytes.Buffer
-	if err := writeJSON(&opened, result.Disclosure); err != nil {
+	if err := printable.JSON(&opened, result.Disclosure); err != nil {
 		return err
 	}
 	receipt, disclosure, displaced := f.receipt, f.disclosure, error(nil)
@@ -168,25 +171,9 @@ func (f *resultFlags) saveReceipt(result *launcher.Result) error {
 		say(fmt.Sprintf("the earlier receipt is kept as %q", earlier))
 	}
 	// Each is of use without the other.
-	err := errors.Join(replaceFile(disclosure, opened.Bytes()), replaceFile(receipt, append(result.Receipt, '\n')))
+	err := errors.Join(atomicfile.WriteFile(disclosure, opened.Bytes(), 0o600), atomicfile.WriteFile(receipt, append(result.Receipt, '\n'), 0o600))
 	if err == nil {
 		say(fmt.Sprintf("wrote the receipt %q; %q opens its hidden values", receipt, disclosure))
 	}
 	return errors.Join(err, displaced)
-}
-
-// replaceFile writes a private file. It never leaves half of one, or new content under an old file's mode.
-func replaceFile(name string, data []byte) error {
-	f, err := os.CreateTemp(filepath.Dir(name), ".cloister-tmp-")
-	if err != nil {
-		return err
-	}
-	_, err = f.Write(data)
-	if err = errors.Join(err, f.Sync(), f.Close()); err == nil {
-		err = os.Rename(f.Name(), name)
-	}
-	if err != nil {
-		_ = os.Remove(f.Name())
-	}
-	return err
 }

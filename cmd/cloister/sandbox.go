@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/launcher"
 )
 
@@ -98,7 +99,7 @@ func sandboxListCommand() *cobra.Command {
 			if err != nil {
 				return err
 			} else if asJSON {
-				return writeJSON(cmd.OutOrStdout(), all)
+				return printable.JSON(cmd.OutOrStdout(), all)
 			}
 			table := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 2, ' ', 0)
 			_, _ = fmt.Fprintln(table, "ID\tKIND\tSTATE\tPLATFORM\tENDS\tCOMMAND")
@@ -115,7 +116,7 @@ func sandboxListCommand() *cobra.Command {
 					ends = k.Expires.Local().Format(time.DateTime)
 				}
 				command := strings.Join(strings.Fields(strings.Join(k.Command, " ")), " ")
-				_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%.50s\n", k.ID, kind, k.State, platform, ends, printable(command))
+				_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%.50s\n", k.ID, kind, k.State, platform, ends, printable.Lines(command))
 			}
 			return table.Flush()
 		},

@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/keys"
 	"github.com/cloister/cloister/launcher"
 )
@@ -66,7 +67,7 @@ func checkpointListCommand() *cobra.Command {
 			if err != nil {
 				return err
 			} else if asJSON {
-				return writeJSON(cmd.OutOrStdout(), all)
+				return printable.JSON(cmd.OutOrStdout(), all)
 			}
 			table := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 2, ' ', 0)
 			_, _ = fmt.Fprintln(table, "ID\tSANDBOX\tVERSION\tPLATFORM\tMADE\tSIZE\tSECRETS")

@@ -16,6 +16,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/cmd/cloister/internal/flagtext"
 	"github.com/cloister/cloister/launcher"
 	"github.com/cloister/cloister/launcher/host"
@@ -150,7 +151,7 @@ func listTenants[T any](cmd *cobra.Command, rowsOf func(remote.Tenant) []T, head
 			rows = append(rows, rowsOf(t)...)
 		}
 		if *asJSON {
-			return writeJSON(cmd.OutOrStdout(), rows)
+			return printable.JSON(cmd.OutOrStdout(), rows)
 		}
 		table := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 2, ' ', 0)
 		_, _ = fmt.Fprintln(table, heading) // Flush reports any failure
@@ -205,7 +206,7 @@ func serveTokenCreateCommand() *cobra.Command {
 			return err
 		}
 		say("made the token " + id)
-		return writeJSON(cmd.OutOrStdout(), config)
+		return printable.JSON(cmd.OutOrStdout(), config)
 	})
 }
 

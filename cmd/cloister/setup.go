@@ -5,6 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/launcher/bundle"
 )
 
@@ -53,7 +54,7 @@ func (f *setupFlags) run(cmd *cobra.Command, _ []string) error {
 		return asRefusedRelease(err, statusRefused)
 	}
 	if progress.Clear(); f.json {
-		return writeJSON(cmd.OutOrStdout(), map[string]string{"kernel": b.KernelVersion, "root_hash": b.Image.RootHash.String(), "lock_file": b.LockFile, "source": string(b.Source)})
+		return printable.JSON(cmd.OutOrStdout(), map[string]string{"kernel": b.KernelVersion, "root_hash": b.Image.RootHash.String(), "lock_file": b.LockFile, "source": string(b.Source)})
 	}
 	_, err = fmt.Fprintf(cmd.OutOrStdout(), "kernel     %s\nroot hash  %s\nlock file  %s\npackages   %s\n", b.KernelVersion, b.Image.RootHash, b.LockFile, sources[b.Source])
 	return err

@@ -19,7 +19,7 @@ import (
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/collateral"
 	"github.com/cloister/cloister/attest/manifest"
-	"github.com/cloister/cloister/cmd/cloister/internal/show"
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/keys"
 	"github.com/cloister/cloister/keys/seal"
@@ -92,7 +92,7 @@ func (f *unsealFlags) openOutput(ctx context.Context, cmd *cobra.Command, in io.
 	if err = f.save(ctx, cmd, plain, out); len(failures) == 0 || err != nil && !errors.Is(err, seal.ErrIncomplete) {
 		return err
 	}
-	failed := errors.New(show.Line("this is not the result of a job that succeeded: " + strings.Join(failures, "; ")))
+	failed := errors.New(printable.Line("this is not the result of a job that succeeded: " + strings.Join(failures, "; ")))
 	return &exitError{statusNo, errors.Join(err, failed)}
 }
 
@@ -217,11 +217,11 @@ func localPolicy(envelope []byte, bundles []audit.Guest) *policies.Policy {
 }
 
 func refusedOutput(v *audit.Verdict) error {
-	text := show.Line("nothing shows that a run which you trust made it: " + v.Err().Error())
+	text := printable.Line("nothing shows that a run which you trust made it: " + v.Err().Error())
 	hint := "say whom you trust, with --broker-key KEY[/TENANT], --policy FILE or --release DIR"
 	for _, c := range v.Checks {
 		if !c.OK {
-			text += "\n" + show.Line(fmt.Sprintf("%s: %.200s", c.Name, c.Actual))
+			text += "\n" + printable.Line(fmt.Sprintf("%s: %.200s", c.Name, c.Actual))
 		}
 		if c.Undecided && policies.IsCondition(c) {
 			hint = c.Hint

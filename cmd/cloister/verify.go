@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/cmd/cloister/internal/ear"
 	"github.com/cloister/cloister/cmd/cloister/internal/show"
 	"github.com/cloister/cloister/policies"
@@ -109,7 +110,7 @@ func (f *verifyFlags) run(cmd *cobra.Command, args []string) error {
 
 	switch out := cmd.OutOrStdout(); {
 	case f.json:
-		err = show.JSON(out, verdict)
+		err = printable.JSON(out, verdict)
 	case signer != nil:
 		err = writeEAR(out, signer, ear.Statement{Verdict: verdict, Evidence: evidence.Bytes(), Nonce: f.reportData, At: f.now(), Build: version()})
 	default:
@@ -123,7 +124,7 @@ func (f *verifyFlags) run(cmd *cobra.Command, args []string) error {
 		return nil
 	}
 	if signer != nil {
-		exit.err = errors.New(show.Line(verdict.Err().Error()))
+		exit.err = errors.New(printable.Line(verdict.Err().Error()))
 	}
 	return exit
 }
@@ -163,7 +164,7 @@ func writeEAR(w io.Writer, signer *ear.Signer, s ear.Statement) error {
 
 // writeUnjudged gives a script the usual fields even when there is no verdict.
 func writeUnjudged(w io.Writer, cause error) error {
-	return show.JSON(w, struct {
+	return printable.JSON(w, struct {
 		Accepted  bool           `json:"accepted"`
 		Genuine   bool           `json:"genuine"`
 		Simulated bool           `json:"simulated"`

@@ -20,6 +20,7 @@ import (
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/collateral"
+	"github.com/cloister/cloister/attest/shared/smallfile"
 	"github.com/cloister/cloister/attest/sim"
 	"github.com/cloister/cloister/launcher"
 	"github.com/cloister/cloister/policies"
@@ -95,7 +96,7 @@ func (f *evidenceFlags) attachAll(cmd *cobra.Command, evidence *attest.Evidence)
 
 // whyUnreadable names the usual ways in which saving spoils evidence.
 func whyUnreadable(data []byte) string {
-	text := bytes.TrimSpace(bytes.TrimPrefix(data, []byte("\ufeff")))
+	text := bytes.TrimSpace(smallfile.Text(data))
 	switch {
 	case len(text) == 0:
 		return "it is empty"

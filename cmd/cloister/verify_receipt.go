@@ -15,6 +15,7 @@ import (
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/collateral"
 	"github.com/cloister/cloister/attest/receipt"
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/cmd/cloister/internal/flagtext"
 	"github.com/cloister/cloister/cmd/cloister/internal/show"
 	"github.com/cloister/cloister/keys"
@@ -146,7 +147,7 @@ func (f *verifyFlags) verifyReceipt(cmd *cobra.Command, path string, data []byte
 		return err
 	}
 	if f.json {
-		err = show.JSON(cmd.OutOrStdout(), verdict)
+		err = printable.JSON(cmd.OutOrStdout(), verdict)
 	} else {
 		err = show.ReceiptVerdict(cmd.OutOrStdout(), verdict)
 	}
@@ -169,7 +170,7 @@ func inspectReceipt(cmd *cobra.Command, path string, data []byte, disclosure str
 		return fmt.Errorf("%s: %w", inputName(path), err)
 	}
 	if asJSON {
-		return show.JSON(cmd.OutOrStdout(), inspected(evidence, "receipt", summary))
+		return printable.JSON(cmd.OutOrStdout(), inspected(evidence, "receipt", summary))
 	}
 	return show.Receipt(cmd.OutOrStdout(), evidence, summary)
 }

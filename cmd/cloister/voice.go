@@ -3,14 +3,11 @@ package main
 import (
 	"errors"
 	"fmt"
-	"io"
 	"os"
-	"strconv"
 	"strings"
-	"unicode"
 
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/cmd/cloister/internal/console"
-	"github.com/cloister/cloister/cmd/cloister/internal/show"
 )
 
 // workload is where a guest's output goes, unless the user gave it a terminal.
@@ -20,7 +17,7 @@ var workload = console.NewStreams()
 // belongs to the workload or to a command's result.
 func say(message string) {
 	progress.Clear()
-	_, _ = fmt.Fprintln(os.Stderr, "cloister: "+printable(message))
+	_, _ = fmt.Fprintln(os.Stderr, "cloister: "+printable.Lines(message))
 }
 
 // explain says what went wrong and, where known, what to do about it.
@@ -41,20 +38,3 @@ func (h *hintedError) Unwrap() error { return h.error }
 
 // withHint attaches advice that is shown on a line of its own.
 func withHint(err error, hint string) error { return &hintedError{err, hint} }
-
-// printable spells out every character but newline that could steer a terminal.
-// Messages quote evidence, images and guests, and all of those are hostile.
-func printable(s string) string {
-	var b strings.Builder
-	for _, r := range s {
-		if r == '\n' || unicode.IsGraphic(r) {
-			b.WriteRune(r)
-		} else {
-			b.WriteString(strings.Trim(strconv.QuoteRuneToASCII(r), "'"))
-		}
-	}
-	return b.String()
-}
-
-// writeJSON writes the indented form that every --json flag gives.
-func writeJSON[T any](w io.Writer, value T) error { return show.JSON(w, value) }

@@ -12,7 +12,7 @@ import (
 	"filippo.io/age"
 	"filippo.io/age/armor"
 
-	"github.com/cloister/cloister/keys/internal/files"
+	"github.com/cloister/cloister/attest/shared/smallfile"
 )
 
 // A File is an age file that has not been opened.
@@ -79,7 +79,7 @@ func (e explained) Read(p []byte) (int, error) {
 
 // ReadIdentities reads a file that age-keygen wrote, however an editor saved it.
 func ReadIdentities(path string) ([]age.Identity, error) {
-	data, err := files.Read(path, mib)
+	data, err := smallfile.Read(path, mib)
 	if err != nil {
 		return nil, err
 	}
@@ -92,7 +92,7 @@ func ReadIdentities(path string) ([]age.Identity, error) {
 
 // ParseIdentities is ReadIdentities for a file's content. No error quotes it.
 func ParseIdentities(data []byte) ([]age.Identity, error) {
-	lines := strings.FieldsFunc(files.Text(data), func(r rune) bool { return r == '\n' || r == '\r' })
+	lines := strings.FieldsFunc(string(smallfile.Text(data)), func(r rune) bool { return r == '\n' || r == '\r' })
 	for i, line := range lines {
 		lines[i] = strings.TrimSpace(line)
 	}
@@ -105,11 +105,11 @@ func ParseIdentities(data []byte) ([]age.Identity, error) {
 
 // ReadKey reads a public sealing key from a file, however an editor saved it.
 func ReadKey(path string) (Key, error) {
-	data, err := files.Read(path, 4096)
+	data, err := smallfile.Read(path, 4096)
 	if err != nil {
 		return Key{}, err
 	}
-	key, err := ParseKey(files.Text(data))
+	key, err := ParseKey(string(smallfile.Text(data)))
 	if err != nil {
 		return Key{}, fmt.Errorf("%s: %w", path, err)
 	}

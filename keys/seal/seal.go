@@ -9,8 +9,8 @@ import (
 
 	"filippo.io/age"
 
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/guest/wire"
-	"github.com/cloister/cloister/keys/internal/files"
 )
 
 const (
@@ -115,7 +115,7 @@ func ToFile(path string, write func(io.Writer) error) error {
 	if err := checkAbsent(path); err != nil {
 		return err
 	}
-	return files.Create(path, write)
+	return atomicfile.WriteNew(path, write)
 }
 
 func checkAbsent(path string) error {

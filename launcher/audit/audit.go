@@ -18,6 +18,7 @@ import (
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/attest/receipt"
+	"github.com/cloister/cloister/attest/shared/smallfile"
 	"github.com/cloister/cloister/policies"
 )
 
@@ -154,11 +155,11 @@ type audit struct {
 }
 
 func open(envelope []byte) (a *audit, err error) {
-	if envelope, err = plainText(envelope); err != nil {
-		return nil, err
+	if len(envelope) > receipt.MaxSize {
+		return nil, fmt.Errorf("it is larger than the limit of %d MiB", receipt.MaxSize>>20)
 	}
 	a = &audit{openings: make(manifest.Disclosure)}
-	if a.receipt, a.key, err = receipt.Open(envelope); err != nil {
+	if a.receipt, a.key, err = receipt.Open(smallfile.Text(envelope)); err != nil {
 		return nil, err
 	}
 	if a.manifest, err = manifest.Parse(a.receipt.Manifest); err != nil {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/attest/receipt"
+	"github.com/cloister/cloister/attest/shared/smallfile"
 	"github.com/cloister/cloister/guest/wire"
 )
 
@@ -30,7 +31,7 @@ func (a *audit) readExactAccount() error {
 	if info, _ := os.Stat(name); info == nil || !info.Mode().IsRegular() {
 		return nil
 	}
-	data, err := readBounded(name)
+	data, err := smallfile.Read(name, receipt.MaxSize)
 	if err != nil || sha256.Sum256(data) != a.receipt.Sealed.Account {
 		return err
 	}
@@ -134,7 +135,7 @@ func (a *audit) compareSealedFolder() (faults []string, err error) {
 
 // compareInnerReceipt holds the receipt that came inside sealed output to this one.
 func (a *audit) compareInnerReceipt(name string) ([]string, error) {
-	data, err := readBounded(name)
+	data, err := smallfile.Read(name, receipt.MaxSize)
 	if err != nil {
 		return nil, err
 	}

@@ -10,11 +10,11 @@ import (
 	"strings"
 
 	"github.com/cloister/cloister/attest/measure"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/launcher/bundle/internal/debian"
 	"github.com/cloister/cloister/launcher/bundle/internal/initrd"
 	"github.com/cloister/cloister/launcher/bundle/internal/rootfs"
 	"github.com/cloister/cloister/launcher/image"
-	"github.com/cloister/cloister/launcher/internal/cache"
 )
 
 // build makes the Debian part from the packages that plan names, and puts it in
@@ -26,7 +26,7 @@ func (b *builder) build(ctx context.Context, plan lock, accept func(lock) error)
 	if err := b.compile(ctx, plan.Packages); err != nil {
 		return lock{}, err
 	}
-	work, err := cache.MkdirTemp(b.Dir)
+	work, err := atomicfile.MkdirTemp(b.Dir)
 	if err != nil {
 		return lock{}, err
 	}
@@ -66,7 +66,7 @@ func (b *builder) build(ctx context.Context, plan lock, accept func(lock) error)
 }
 
 func put(dir, name string, data []byte) (debian.Blob, error) {
-	return debian.Sum(data), cache.WriteFile(filepath.Join(dir, name), data, 0o644)
+	return debian.Sum(data), atomicfile.WriteFile(filepath.Join(dir, name), data, 0o644)
 }
 
 func (b *builder) buildBoot(out string, l *lock, firmwareFiles, kernelFiles rootfs.Tree) error {
@@ -152,7 +152,7 @@ func (b *builder) addAgent(l lock, a *agent, exact *lock) (*Bundle, error) {
 	if debian.Sum(base) != l.Modules {
 		return nil, fmt.Errorf("%s has changed", modules)
 	}
-	temp, err := cache.MkdirTemp(b.Dir)
+	temp, err := atomicfile.MkdirTemp(b.Dir)
 	if err != nil {
 		return nil, err
 	}

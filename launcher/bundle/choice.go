@@ -11,8 +11,8 @@ import (
 	"time"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/launcher/bundle/internal/debian"
-	"github.com/cloister/cloister/launcher/internal/cache"
 )
 
 // A Source says why a bundle has the packages that it has.
@@ -35,7 +35,7 @@ func (s *store) notePath(source Source) string {
 }
 
 func (s *store) writeNote(source Source, l lock) error {
-	return cache.WriteFile(s.notePath(source), l.debianPart().encode(), 0o644)
+	return atomicfile.WriteFile(s.notePath(source), l.debianPart().encode(), 0o644)
 }
 
 func (s *store) removeNote(source Source) error {

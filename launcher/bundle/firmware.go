@@ -10,8 +10,8 @@ import (
 	"path/filepath"
 
 	"github.com/cloister/cloister/attest/measure"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/launcher/bundle/internal/debian"
-	"github.com/cloister/cloister/launcher/internal/cache"
 )
 
 // installed is a platform's firmware in the cache.
@@ -99,7 +99,7 @@ func (s *store) install(ctx context.Context, o ovmf, source string) error {
 	if err != nil {
 		return err
 	}
-	return cache.WriteFile(path, data, 0o644)
+	return atomicfile.WriteFile(path, data, 0o644)
 }
 
 // read returns the firmware, given it or its package.
@@ -133,7 +133,7 @@ func (s *store) exchangeFirmware(ctx context.Context) error {
 			err = s.install(ctx, o, saved)
 		case s.Lock == "" && saved == "":
 			if data, missing := o.read(ctx, s.firmwarePath(o)); missing == nil {
-				err = cache.WriteFile(filepath.Join(s.Packages, o.Package.Name+"_"+o.Package.Version+".fd"), data, 0o644)
+				err = atomicfile.WriteFile(filepath.Join(s.Packages, o.Package.Name+"_"+o.Package.Version+".fd"), data, 0o644)
 			}
 		}
 		if err != nil {

@@ -5,14 +5,10 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
-	"os"
-
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/attest/measure"
+	"github.com/cloister/cloister/attest/shared/smallfile"
 	"github.com/cloister/cloister/launcher/bundle/internal/debian"
 )
 
@@ -73,12 +69,7 @@ func (l lock) encode() []byte {
 }
 
 func readLock(path string) (lock, error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return lock{}, fmt.Errorf("lock file: %w", err)
-	}
-	defer func() { _ = f.Close() }()
-	data, err := io.ReadAll(io.LimitReader(f, maxLockSize+1))
+	data, err := smallfile.Read(path, maxLockSize)
 	if err != nil {
 		return lock{}, fmt.Errorf("lock file: %w", err)
 	}
@@ -90,12 +81,7 @@ func readLock(path string) (lock, error) {
 }
 
 func parseLock(data []byte) (l lock, err error) {
-	if len(data) > maxLockSize {
-		return l, fmt.Errorf("larger than %d bytes", maxLockSize)
-	}
-	if data, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), data); err != nil {
-		return l, err
-	}
+	data = smallfile.Text(data)
 	var head struct{ Version int }
 	if err := json.Unmarshal(data, &head); err != nil {
 		return l, fmt.Errorf("not a bundle's lock file: %w", err)

@@ -14,7 +14,7 @@ import (
 
 	"github.com/klauspost/compress/zstd"
 
-	"github.com/cloister/cloister/launcher/internal/cache"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 )
 
 // Agent returns the release's cloister-guest.
@@ -88,7 +88,7 @@ func (s *store) installRelease(ctx context.Context, r *Release) (_ *Bundle, err 
 
 // adopt puts the Debian part and the platforms' firmware in the cache.
 func (b *builder) adopt(ctx context.Context, r *Release, want lock) error {
-	work, err := cache.MkdirTemp(b.Dir)
+	work, err := atomicfile.MkdirTemp(b.Dir)
 	if err != nil {
 		return err
 	}
@@ -98,7 +98,7 @@ func (b *builder) adopt(ctx context.Context, r *Release, want lock) error {
 		if m.name == agentName || ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
-		f, err := cache.Create(work, 0o644)
+		f, err := atomicfile.Create(work, 0o644)
 		if err != nil {
 			return err
 		}

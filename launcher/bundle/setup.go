@@ -11,6 +11,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/launcher/bundle/internal/debian"
 	"github.com/cloister/cloister/launcher/internal/cache"
 )
@@ -235,7 +236,7 @@ func (s *store) newBuilder(ctx context.Context) (b *builder, release func(), err
 
 func (s *store) lock(ctx context.Context) (unlock func(), err error) {
 	if unlock, err = cache.Lock(ctx, filepath.Join(s.Dir, "lock"), func() { s.Progress("Waiting for another setup", 0, 0) }); err == nil {
-		_ = cache.Sweep(s.Dir) // leftovers are in nobody's way
+		_ = atomicfile.Sweep(s.Dir) // leftovers are in nobody's way
 	}
 	return unlock, err
 }

@@ -9,9 +9,9 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/launcher/bundle/internal/debian"
 	"github.com/cloister/cloister/launcher/bundle/internal/slim"
-	"github.com/cloister/cloister/launcher/internal/cache"
 )
 
 // The kernels that a bundle can have.
@@ -172,7 +172,7 @@ func (b *builder) compile(ctx context.Context, packages selection) error {
 	if err := b.archive.Fetch(ctx, packages.kernelInputs(), func(context.Context, debian.Package) error { return nil }); err != nil {
 		return err
 	}
-	work, err := cache.MkdirTemp(b.Dir)
+	work, err := atomicfile.MkdirTemp(b.Dir)
 	if err != nil {
 		return err
 	}

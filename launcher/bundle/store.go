@@ -14,6 +14,7 @@ import (
 
 	"github.com/ProtonMail/go-crypto/openpgp"
 
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/launcher/bundle/internal/debian"
 	"github.com/cloister/cloister/launcher/internal/cache"
 )
@@ -121,7 +122,7 @@ func point(path, target string) error {
 	if old, err := follow(path); err == nil && old == target {
 		return nil
 	}
-	return cache.WriteFile(path, []byte(filepath.Base(target)+"\n"), 0o644)
+	return atomicfile.WriteFile(path, []byte(filepath.Base(target)+"\n"), 0o644)
 }
 
 func (s *store) checkDebian(l lock, check fileCheck) error {
@@ -245,7 +246,7 @@ func heldIn(dir string) []string {
 
 // discard moves a folder away before it deletes it, so that nobody opens half a bundle.
 func (s *store) discard(dir string) error {
-	trash, err := cache.MkdirTemp(s.Dir)
+	trash, err := atomicfile.MkdirTemp(s.Dir)
 	if err != nil {
 		return os.RemoveAll(dir) // the disk may be too full for a new folder
 	}

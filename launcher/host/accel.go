@@ -13,8 +13,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/launcher/host/internal/vmm"
-	"github.com/cloister/cloister/launcher/internal/cache"
 )
 
 // headStart is how long an untried KVM boots alone. Working KVM needs about a second.
@@ -122,7 +122,7 @@ func (m accelMemo) recall() string {
 // remember does its best: failing costs only another probe.
 func (m accelMemo) remember(accel string) {
 	if os.MkdirAll(filepath.Dir(string(m)), 0o755) == nil {
-		_ = cache.WriteFile(string(m), []byte(accel), 0o644)
+		_ = atomicfile.WriteFile(string(m), []byte(accel), 0o644)
 	}
 }
 

@@ -12,7 +12,7 @@ import (
 	"runtime"
 
 	"github.com/cloister/cloister/attest/manifest"
-	"github.com/cloister/cloister/launcher/internal/cache"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 )
 
 // A Shelf stores the ciphertext of checkpoints, each under its SHA-256.
@@ -49,7 +49,7 @@ func (f Folder) Put(_ context.Context, digest manifest.Bytes32, size int64, cont
 	if err := os.MkdirAll(string(f), 0o700); err != nil {
 		return err
 	}
-	file, err := cache.Create(string(f), 0o600)
+	file, err := atomicfile.Create(string(f), 0o600)
 	if err != nil {
 		return err
 	}

@@ -9,11 +9,11 @@ import (
 	"io"
 	"path/filepath"
 
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/launcher/image/internal/erofs"
 	"github.com/cloister/cloister/launcher/image/internal/rootfs"
 	"github.com/cloister/cloister/launcher/image/internal/verity"
-	"github.com/cloister/cloister/launcher/internal/cache"
 )
 
 // conversion is the version of the mapping from images to disks. Policies pin
@@ -49,15 +49,15 @@ func Build(ctx context.Context, path string, config wire.ImageConfig, layers ...
 // which of them remain, so that nothing an image deleted reaches its disk.
 type builder struct {
 	tree          *rootfs.Tree
-	scratch, disk *cache.File
+	scratch, disk *atomicfile.File
 }
 
 func newBuilder(dir string, maxSize int64) (*builder, error) {
-	scratch, err := cache.Create(dir, 0o600)
+	scratch, err := atomicfile.Create(dir, 0o600)
 	if err != nil {
 		return nil, err
 	}
-	disk, err := cache.Create(dir, 0o644)
+	disk, err := atomicfile.Create(dir, 0o644)
 	if err != nil {
 		scratch.Discard()
 		return nil, err

@@ -18,9 +18,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/guest/wire"
 	it "github.com/cloister/cloister/launcher/image/internal/imagetest"
-	"github.com/cloister/cloister/launcher/internal/cache"
 )
 
 func run(t testing.TB, program string, args ...string) string {
@@ -236,7 +236,7 @@ func BenchmarkBuild(b *testing.B) {
 	b.Run("floor", func(b *testing.B) {
 		b.SetBytes(int64(len(layer)))
 		for b.Loop() {
-			it.Must(b, cache.WriteFile(path, layer, 0o600))
+			it.Must(b, atomicfile.WriteFile(path, layer, 0o600))
 		}
 	})
 }

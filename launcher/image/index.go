@@ -13,9 +13,9 @@ import (
 	"time"
 
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/launcher/image/internal/oci"
 	"github.com/cloister/cloister/launcher/image/internal/verity"
-	"github.com/cloister/cloister/launcher/internal/cache"
 )
 
 // A store keeps, in a folder for each version of the conversion:
@@ -134,7 +134,7 @@ func (s *Store) update(ctx context.Context, change func([]record) ([]record, err
 	if err != nil {
 		return err
 	}
-	if err := cache.WriteFile(filepath.Join(dir, indexName), append(text, '\n'), 0o644); err != nil {
+	if err := atomicfile.WriteFile(filepath.Join(dir, indexName), append(text, '\n'), 0o644); err != nil {
 		return err
 	}
 	files, err := os.ReadDir(dir)

@@ -11,6 +11,7 @@ import (
 	"time"
 	"unicode"
 
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/launcher/image/internal/oci"
 	"github.com/cloister/cloister/launcher/internal/cache"
@@ -137,7 +138,7 @@ func (s *Store) getPacked(ctx context.Context, want record, local *oci.Local) (_
 	if have, ok := s.find(unchanged); ok {
 		return have, nil
 	}
-	scratch, err := cache.Create(dir, 0o600)
+	scratch, err := atomicfile.Create(dir, 0o600)
 	if err != nil {
 		return record{}, err
 	}
@@ -226,7 +227,7 @@ func claim(ctx context.Context, dir string, waiting func()) (_ string, unlock fu
 	if unlock, err = cache.Lock(ctx, filepath.Join(dir, "lock"), waiting); err != nil {
 		return "", nil, err
 	}
-	if err := cache.Sweep(dir); err != nil {
+	if err := atomicfile.Sweep(dir); err != nil {
 		unlock()
 		return "", nil, err
 	}

@@ -15,8 +15,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/launcher"
-	"github.com/cloister/cloister/launcher/internal/cache"
 )
 
 // collectTime bounds the saving of a sandbox's results, which no client is waiting to cancel.
@@ -133,7 +133,7 @@ func saveReceipt(name string, result *launcher.Result) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(cache.WriteFile(name+".disclosure", disclosure, 0o600), cache.WriteFile(name, result.Receipt, 0o600))
+	return errors.Join(atomicfile.WriteFile(name+".disclosure", disclosure, 0o600), atomicfile.WriteFile(name, result.Receipt, 0o600))
 }
 
 // saves reports whether sandboxes' results are wanted.

@@ -51,7 +51,7 @@ func (l *logger) write(r record) error {
 		return nil
 	}
 	r.Version, r.Time = logVersion, time.Now().UTC()
-	line := visible(encode(r)) + "\n"
+	line := visible(r) + "\n"
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if _, err := io.WriteString(l.To, line); err != nil {

@@ -13,12 +13,14 @@ import (
 
 	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
+
+	"github.com/cloister/cloister/attest/shared/smallfile"
 )
 
 // maxMessage bounds what a client or a wrapped server sends at once.
 const maxMessage = 8 << 20
 
-func trimMark(line []byte) []byte { return bytes.TrimPrefix(line, []byte("\ufeff")) }
+func trimMark(line []byte) []byte { return smallfile.Text(line) }
 
 // readLine skips blank lines. After a tooLongError, r is at the start of the next line.
 func readLine(r *bufio.Reader) ([]byte, error) {

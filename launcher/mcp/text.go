@@ -7,8 +7,9 @@ import (
 	"strconv"
 	"strings"
 	"unicode"
-	"unicode/utf16"
 	"unicode/utf8"
+
+	"github.com/cloister/cloister/attest/shared/printable"
 )
 
 // A clip keeps the start and the end of a stream, since errors come last.
@@ -92,17 +93,8 @@ func encode[T any](value T) []byte {
 	return bytes.TrimSuffix(b.Bytes(), []byte("\n"))
 }
 
-// visible rewrites a line of JSON so that a person sees every character that a model would.
-func visible(line []byte) string {
-	var b strings.Builder
-	for _, r := range string(line) {
-		if unicode.IsPrint(r) && !unicode.In(r, unicode.Variation_Selector, unicode.Other_Default_Ignorable_Code_Point) {
-			b.WriteRune(r)
-			continue
-		}
-		for _, unit := range utf16.AppendRune(nil, r) {
-			fmt.Fprintf(&b, `\u%04x`, unit)
-		}
-	}
-	return b.String()
+// visible is encode for a person, who must see every character that a model would.
+func visible[T any](value T) string {
+	line, _ := printable.JSONLine(value)
+	return line
 }

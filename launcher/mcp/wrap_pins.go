@@ -6,16 +6,14 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
-	"os"
 	"slices"
 
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 
-	"github.com/cloister/cloister/launcher/internal/cache"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
+	"github.com/cloister/cloister/attest/shared/printable"
+	"github.com/cloister/cloister/attest/shared/smallfile"
 )
 
 const (
@@ -111,16 +109,11 @@ func (p pins) digest() string {
 
 // readPins takes a missing file for one that approves nothing.
 func readPins(path string) (p pins, err error) {
-	f, err := os.Open(path)
+	data, err := smallfile.ReadText(path, maxPins)
 	if errors.Is(err, fs.ErrNotExist) {
 		return p, nil
 	} else if err != nil {
 		return p, err
-	}
-	defer func() { _ = f.Close() }()
-	data, err := io.ReadAll(transform.NewReader(io.LimitReader(f, maxPins), unicode.BOMOverride(transform.Nop)))
-	if err != nil {
-		return p, fmt.Errorf("read %s: %w", path, err)
 	}
 	if err = json.Unmarshal(data, &p); p.Version > pinsVersion {
 		return p, fmt.Errorf("%s has version %d, and this program reads version %d", path, p.Version, pinsVersion)
@@ -138,8 +131,8 @@ func readPins(path string) (p pins, err error) {
 // write spells out what is invisible, as the file is for review too.
 func (p pins) write(path string) error {
 	var text bytes.Buffer
-	if err := json.Indent(&text, []byte(visible(encode(p))), "", "  "); err != nil {
+	if err := printable.JSON(&text, p); err != nil {
 		return err
 	}
-	return cache.WriteFile(path, append(text.Bytes(), '\n'), 0o666)
+	return atomicfile.WriteFile(path, text.Bytes(), 0o666)
 }

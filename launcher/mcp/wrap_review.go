@@ -184,7 +184,7 @@ func flatten(path string, tree any, visit func(path, value string)) bool {
 	if len(path) > maxKeyPath {
 		return false
 	} else if len(object) == 0 {
-		visit(path, visible(encode(tree)))
+		visit(path, visible(tree))
 	}
 	for key, value := range object {
 		if !flatten(path+"."+pathKey(key), value, visit) {
@@ -198,5 +198,5 @@ func pathKey(key string) string {
 	if isPlainName(strings.TrimPrefix(key, "$")) && !strings.Contains(key, ".") {
 		return key
 	}
-	return visible(encode(key))
+	return visible(key)
 }

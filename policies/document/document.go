@@ -12,14 +12,14 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
-	"golang.org/x/text/encoding/unicode"
+
+	"github.com/cloister/cloister/attest/shared/smallfile"
 )
 
 const (
@@ -58,12 +58,7 @@ func Read(name string, data []byte) (*Document, Value, error) {
 
 // Load is Read for the file at path.
 func Load(path string) (*Document, Value, error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return nil, Value{}, err
-	}
-	defer func() { _ = f.Close() }()
-	data, err := io.ReadAll(io.LimitReader(f, MaxSize+1))
+	data, err := smallfile.Read(path, MaxSize)
 	if err != nil {
 		return nil, Value{}, err
 	}
@@ -97,7 +92,7 @@ func (d *Document) faultf(line int, format string, args ...any) {
 
 func (d *Document) parse(data []byte) *yaml.Node {
 	if len(data) > MaxSize {
-		d.faultf(0, "is larger than %d MiB", MaxSize>>20)
+		d.faultf(0, "is larger than %dM", MaxSize>>20)
 		return nil
 	}
 	text := d.decode(data)
@@ -156,20 +151,11 @@ func placeholders(n *yaml.Node) (lines []string) {
 // decode returns data as UTF-8 with Unix line ends. A byte that is not UTF-8
 // becomes U+FFFD, which is harmless in a comment and a fault in a value.
 func (d *Document) decode(data []byte) string {
-	enc := unicode.UTF8BOM
-	switch {
-	case len(data) < 2:
-	case bytes.HasPrefix(data, []byte("\xff\xfe")), data[0] != 0 && data[1] == 0:
-		enc = unicode.UTF16(unicode.LittleEndian, unicode.UseBOM)
-	case bytes.HasPrefix(data, []byte("\xfe\xff")), data[0] == 0 && data[1] != 0:
-		enc = unicode.UTF16(unicode.BigEndian, unicode.UseBOM)
+	// YAML allows UTF-16 with no byte-order mark, since a file starts with an ASCII character.
+	if i := bytes.IndexByte(data[:min(len(data), 2)], 0); i >= 0 {
+		data = append([]byte([]string{"\xfe\xff", "\xff\xfe"}[i]), data...)
 	}
-	decoded, err := enc.NewDecoder().Bytes(data)
-	if err != nil {
-		d.faultf(0, "is not text: %v", err)
-		return ""
-	}
-	text := strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(decoded))
+	text := strings.ToValidUTF8(smallfile.UnixLines(smallfile.Text(data)), "\ufffd")
 	text = strings.TrimRight(strings.TrimLeft(text, "\ufeff"), "\x1a")
 	lines := strings.Split(text, "\n")
 	for i, line := range lines {

@@ -14,7 +14,7 @@ import (
 
 	"github.com/rogpeppe/go-internal/lockedfile"
 
-	"github.com/cloister/cloister/keys/internal/files"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 )
 
 // The prefix keeps a tenant such as "con" from naming a device on Windows.
@@ -138,5 +138,5 @@ func (m Mark) Extend(tenant string, write func(last []byte, add func(line []byte
 	if err := f.Sync(); err != nil || end > 0 {
 		return err
 	}
-	return errors.Join(files.SyncDir(m.Dir), files.SyncDir(filepath.Dir(m.Dir)))
+	return errors.Join(atomicfile.SyncDir(m.Dir), atomicfile.SyncDir(filepath.Dir(m.Dir)))
 }

@@ -6,6 +6,7 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"strings"
@@ -16,7 +17,8 @@ import (
 	"golang.org/x/crypto/chacha20poly1305"
 	"golang.org/x/text/unicode/norm"
 
-	"github.com/cloister/cloister/keys/internal/files"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
+	"github.com/cloister/cloister/attest/shared/smallfile"
 )
 
 const (
@@ -29,11 +31,11 @@ const (
 type keyFile string
 
 func (f keyFile) read() ([]byte, error) {
-	data, err := files.Read(string(f), 4096)
+	data, err := smallfile.Read(string(f), 4096)
 	if err != nil || len(data) == chacha20poly1305.KeySize && !utf8.Valid(data) {
 		return data, err
 	}
-	key, err := hex.DecodeString(strings.TrimSpace(files.Text(data)))
+	key, err := hex.DecodeString(strings.TrimSpace(string(smallfile.Text(data))))
 	if err != nil || len(key) != chacha20poly1305.KeySize {
 		return nil, errors.New("the file must hold 32 random bytes, raw or as 64 hex digits")
 	}
@@ -44,7 +46,10 @@ func (f keyFile) Wrap(_ context.Context, secret []byte) ([]byte, error) {
 	key, err := f.read()
 	if errors.Is(err, fs.ErrNotExist) {
 		key = random(chacha20poly1305.KeySize)
-		err = files.Create(string(f), files.Bytes(fmt.Appendf(nil, "%x\n", key)))
+		err = atomicfile.WriteNew(string(f), func(w io.Writer) error {
+			_, err := fmt.Fprintf(w, "%x\n", key)
+			return err
+		})
 	}
 	if err != nil {
 		return nil, err
@@ -65,8 +70,8 @@ type passphrase func() (string, error)
 
 func passphraseIn(path string) passphrase {
 	return sync.OnceValues(func() (string, error) {
-		data, err := files.Read(path, 4096)
-		return strings.TrimRight(files.Text(data), "\r\n"), err
+		data, err := smallfile.Read(path, 4096)
+		return strings.TrimRight(string(smallfile.Text(data)), "\r\n"), err
 	})
 }
 

@@ -18,7 +18,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/cloister/cloister/keys/internal/files"
+	"github.com/cloister/cloister/attest/shared/smallfile"
 )
 
 // A vault is a key in a transit engine. It reads the variables of Vault's own
@@ -104,8 +104,8 @@ func vaultTLS() (*tls.Config, error) {
 	const maxPEM = 1 << 20
 	config := &tls.Config{ServerName: os.Getenv("VAULT_TLS_SERVER_NAME")}
 	if cert, key := os.Getenv("VAULT_CLIENT_CERT"), os.Getenv("VAULT_CLIENT_KEY"); cert != "" || key != "" {
-		certPEM, certErr := files.Read(cert, maxPEM)
-		keyPEM, keyErr := files.Read(key, maxPEM)
+		certPEM, certErr := smallfile.Read(cert, maxPEM)
+		keyPEM, keyErr := smallfile.Read(key, maxPEM)
 		pair, err := tls.X509KeyPair(certPEM, keyPEM)
 		if err := cmp.Or(certErr, keyErr, err); err != nil {
 			return nil, fmt.Errorf("VAULT_CLIENT_CERT and VAULT_CLIENT_KEY: %w", err)
@@ -113,7 +113,7 @@ func vaultTLS() (*tls.Config, error) {
 		config.Certificates = []tls.Certificate{pair}
 	}
 	if name := os.Getenv("VAULT_CACERT"); name != "" {
-		pem, err := files.Read(name, maxPEM)
+		pem, err := smallfile.Read(name, maxPEM)
 		if err != nil {
 			return nil, fmt.Errorf("VAULT_CACERT: %w", err)
 		}

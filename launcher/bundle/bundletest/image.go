@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/launcher/bundle/internal/debian"
 	"github.com/cloister/cloister/launcher/bundle/internal/rootfs"
 	"github.com/cloister/cloister/launcher/internal/cache"
@@ -49,7 +50,7 @@ func Image(ctx context.Context, dir, mirror string, packages ...string) (string,
 	if _, err := os.Stat(folder); err == nil {
 		return folder, nil
 	}
-	work, err := cache.MkdirTemp(dir)
+	work, err := atomicfile.MkdirTemp(dir)
 	if err != nil {
 		return "", err
 	}

@@ -19,6 +19,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/launcher"
 	"github.com/cloister/cloister/launcher/bundle"
 	"github.com/cloister/cloister/launcher/bundle/internal/sums"
@@ -131,8 +132,8 @@ func (r *release) begin(ctx context.Context) (done func(), err error) {
 	if err != nil {
 		return nil, err
 	}
-	_ = cache.Sweep(r.cache) // leftovers are in nobody's way
-	if r.work, err = cache.MkdirTemp(r.cache); err != nil {
+	_ = atomicfile.Sweep(r.cache) // leftovers are in nobody's way
+	if r.work, err = atomicfile.MkdirTemp(r.cache); err != nil {
 		unlock()
 		return nil, err
 	}

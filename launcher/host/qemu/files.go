@@ -7,6 +7,7 @@ import (
 	"os/exec"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/launcher/host/internal/jail"
 	"github.com/cloister/cloister/launcher/host/internal/vmm"
 	"github.com/cloister/cloister/launcher/internal/cache"
@@ -114,7 +115,7 @@ func blankDisk(dir string, size int64) (*os.File, error) {
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return nil, err
 	}
-	disk, err := cache.Create(dir, 0o600)
+	disk, err := atomicfile.Create(dir, 0o600)
 	if err != nil {
 		return nil, err
 	}

@@ -12,7 +12,7 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/cloister/cloister/launcher/internal/cache"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 )
 
 // describe names the file at path as the runner wants it named. memo is where its
@@ -38,7 +38,7 @@ func (c *Client) describe(ctx context.Context, path string) (f file, memo string
 		return f, "", cmp.Or(context.Cause(ctx), err)
 	}
 	if memo != "" && os.MkdirAll(c.Cache, 0o755) == nil {
-		_ = cache.WriteFile(memo, []byte(f.SHA256.String()), 0o644) // failing costs only time
+		_ = atomicfile.WriteFile(memo, []byte(f.SHA256.String()), 0o644) // failing costs only time
 	}
 	return f, memo, nil
 }

@@ -5,15 +5,11 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"net/url"
-	"os"
 	"strings"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
-
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/attest/shared/smallfile"
 )
 
 const (
@@ -34,12 +30,7 @@ type Config struct {
 
 // ReadConfig reads a file that holds a Config, or only a token.
 func ReadConfig(path string) (Config, error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return Config{}, err
-	}
-	defer func() { _ = f.Close() }()
-	data, err := io.ReadAll(io.LimitReader(transform.NewReader(f, unicode.BOMOverride(transform.Nop)), maxConfig))
+	data, err := smallfile.ReadText(path, maxConfig)
 	if err != nil {
 		return Config{}, err
 	}

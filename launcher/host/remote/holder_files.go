@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/cloister/cloister/launcher/internal/cache"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 )
 
 // A holderDir has the sockets and records of one runner's holders.
@@ -33,7 +33,7 @@ func (d holderDir) prepare() error {
 	if secret, err := os.ReadFile(path); len(secret) > 0 || err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	return cache.WriteFile(path, []byte(randomHex(32)), 0o600)
+	return atomicfile.WriteFile(path, []byte(randomHex(32)), 0o600)
 }
 
 // list returns the holders that have a socket or a record.

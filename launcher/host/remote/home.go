@@ -18,6 +18,7 @@ import (
 	"time"
 
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/launcher/internal/cache"
 )
 
@@ -196,7 +197,7 @@ func (h Home) newIdentity() (ed25519.PrivateKey, error) {
 	if err != nil {
 		return nil, err
 	}
-	return key, cache.WriteFile(h.path(identityFile), pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: der}), 0o600)
+	return key, atomicfile.WriteFile(h.path(identityFile), pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: der}), 0o600)
 }
 
 func (h Home) read(name string) ([]byte, error) {
@@ -248,7 +249,7 @@ func writeJSON[T any](path string, value T) error {
 	if err != nil {
 		return err
 	}
-	return cache.WriteFile(path, append(data, '\n'), 0o600)
+	return atomicfile.WriteFile(path, append(data, '\n'), 0o600)
 }
 
 func (h Home) change(ctx context.Context, edit func(*register) error) error {

@@ -9,8 +9,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/launcher/host"
-	"github.com/cloister/cloister/launcher/internal/cache"
 )
 
 const maxLosses = 1000
@@ -57,7 +57,7 @@ func (l losses) write(name, cause string) error {
 		_ = os.Remove(filepath.Join(string(l), oldest.Name())) // another loss may have done so
 	}
 	text := fmt.Appendf(nil, "the VM was lost at %s: %.2000s", time.Now().UTC().Format(time.RFC3339), cause)
-	return cache.WriteFile(filepath.Join(string(l), name), text, 0o600)
+	return atomicfile.WriteFile(filepath.Join(string(l), name), text, 0o600)
 }
 
 func modified(e fs.DirEntry) (t time.Time) {

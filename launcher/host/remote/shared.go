@@ -9,7 +9,7 @@ import (
 	"slices"
 
 	"github.com/cloister/cloister/attest"
-	"github.com/cloister/cloister/launcher/internal/cache"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 )
 
 // simulatorFiles are those that package sim keeps, less its lock.
@@ -55,7 +55,7 @@ func (h Home) Export(dir string, simulate bool) error {
 	for _, source := range sources {
 		data, err := os.ReadFile(source)
 		if err == nil {
-			err = cache.WriteFile(filepath.Join(dir, filepath.Base(source)), data, 0o600)
+			err = atomicfile.WriteFile(filepath.Join(dir, filepath.Base(source)), data, 0o600)
 		}
 		if err != nil {
 			return err

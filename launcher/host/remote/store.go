@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/launcher/internal/cache"
 )
 
@@ -49,7 +50,7 @@ func openStore(dir string, freeDisk func(string) (int64, error)) (*store, error)
 	if err != nil {
 		return nil, err
 	}
-	if err := errors.Join(os.MkdirAll(dir, 0o700), cache.Sweep(dir)); err != nil {
+	if err := errors.Join(os.MkdirAll(dir, 0o700), atomicfile.Sweep(dir)); err != nil {
 		return nil, err
 	}
 	s := &store{dir: dir, freeDisk: freeDisk, blobs: make(map[blobID]*blob)}
@@ -197,7 +198,7 @@ func (s *store) reserve(t *Tenant, id blobID, size, promised int64) (*blob, erro
 }
 
 func (s *store) write(id blobID, body io.Reader) (written time.Time, err error) {
-	f, err := cache.Create(s.dir, 0o400)
+	f, err := atomicfile.Create(s.dir, 0o400)
 	if err != nil {
 		return written, err
 	}

@@ -14,6 +14,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/launcher/internal/cache"
 )
 
@@ -116,7 +117,7 @@ func (a *Agent) build(ctx context.Context) error {
 	if a.owner.module.Sum != "" {
 		_ = os.Remove(output) // it only takes room
 	}
-	if err := cache.WriteFile(a.Path, data, 0o644); err != nil {
+	if err := atomicfile.WriteFile(a.Path, data, 0o644); err != nil {
 		return err
 	}
 	rebuilt.Store(a.Path, true)
@@ -140,7 +141,7 @@ func (p program) source(ctx context.Context, scratch string) (string, error) {
 		}
 	}
 	// Without this, a go.mod somewhere above the cache would have a say.
-	if err := cache.WriteFile(filepath.Join(scratch, "go.mod"), []byte("module scratch\n"), 0o644); err != nil {
+	if err := atomicfile.WriteFile(filepath.Join(scratch, "go.mod"), []byte("module scratch\n"), 0o644); err != nil {
 		return "", err
 	}
 	out, err := Go(ctx, scratch, env, "mod", "download", "-json", m.Path+"@"+m.Version)
@@ -175,5 +176,5 @@ func (p program) adopt(cacheDir, version string, read func() ([]byte, error)) er
 	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
 		return err
 	}
-	return cache.WriteFile(path, data, 0o644)
+	return atomicfile.WriteFile(path, data, 0o644)
 }

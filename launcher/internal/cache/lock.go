@@ -1,3 +1,4 @@
+// Package cache has the locks that a folder needs when processes share it.
 package cache
 
 import (

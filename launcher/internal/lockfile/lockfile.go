@@ -3,17 +3,13 @@ package lockfile
 
 import (
 	"fmt"
-	"io"
 	"maps"
-	"os"
 	"slices"
 	"strings"
 	"unicode/utf8"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
-
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/attest/shared/smallfile"
 )
 
 const maxSize = 32 << 20
@@ -56,21 +52,12 @@ func Read(path string) (e manifest.Ecosystem, pins Pins, err error) {
 
 // readText also takes the UTF-16 that PowerShell's ">" writes.
 func readText(path string) (string, error) {
-	f, err := os.Open(path)
+	data, err := smallfile.ReadText(path, maxSize)
 	if err != nil {
 		return "", err
-	}
-	defer func() { _ = f.Close() }()
-	data, err := io.ReadAll(io.LimitReader(f, maxSize+1))
-	if err != nil {
-		return "", err
-	}
-	if len(data) > maxSize {
-		return "", fmt.Errorf("%s is larger than %dM", path, maxSize>>20)
-	}
-	if data, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), data); err != nil || slices.Contains(data, 0) {
+	} else if slices.Contains(data, 0) {
 		return "", fmt.Errorf("%s is not text: save it as UTF-8", path)
 	}
 	// A comment may be in any encoding.
-	return strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(strings.ToValidUTF8(string(data), string(utf8.RuneError))), nil
+	return strings.ToValidUTF8(smallfile.UnixLines(data), string(utf8.RuneError)), nil
 }

@@ -13,6 +13,8 @@ import (
 	"fmt"
 
 	"github.com/go-jose/go-jose/v4"
+
+	"github.com/cloister/cloister/attest/shared/smallfile"
 )
 
 // A Signer holds the key with which a verifier signs its results.
@@ -20,7 +22,7 @@ type Signer struct{ jose jose.Signer }
 
 // NewSigner reads an unencrypted private key in PEM or as a JWK.
 func NewSigner(data []byte) (*Signer, error) {
-	key, err := parseKey(bytes.TrimSpace(bytes.TrimPrefix(data, []byte("\ufeff"))))
+	key, err := parseKey(bytes.TrimSpace(smallfile.Text(data)))
 	if err != nil {
 		return nil, err
 	}

@@ -8,8 +8,7 @@ import (
 	"strings"
 	"unicode"
 
-	textunicode "golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
+	"github.com/cloister/cloister/attest/shared/smallfile"
 )
 
 const maxEnvFile = 1 << 20
@@ -33,17 +32,14 @@ func Variable(env map[string]string, text string) error {
 // EnvFile adds a file's variables to env. Errors name the line but never quote
 // it, since such files hold credentials.
 func EnvFile(env map[string]string, name string) error {
-	data, err := ReadUpTo(name, maxEnvFile)
+	data, err := smallfile.ReadText(name, maxEnvFile)
 	if err != nil {
 		return fmt.Errorf("--env-file: %w", err)
-	}
-	if data, _, err = transform.Bytes(textunicode.BOMOverride(transform.Nop), data); err != nil {
-		return fmt.Errorf("%s: %w", name, err)
 	}
 	if bytes.IndexByte(data, 0) >= 0 {
 		return fmt.Errorf("%s has NUL bytes: save it as UTF-8", name)
 	}
-	text := strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(data))
+	text := smallfile.UnixLines(data)
 	for i, line := range strings.Split(text, "\n") {
 		if err := envLine(env, strings.TrimSpace(line)); err != nil {
 			return fmt.Errorf("%s:%d: %w", name, i+1, err)

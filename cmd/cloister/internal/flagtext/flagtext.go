@@ -5,12 +5,12 @@ package flagtext
 import (
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"regexp"
 	"strconv"
 	"strings"
 
+	"github.com/cloister/cloister/attest/shared/smallfile"
 	"github.com/cloister/cloister/keys"
 	"github.com/cloister/cloister/launcher"
 )
@@ -76,23 +76,9 @@ func Secret(text string, broker keys.Releaser) (launcher.Secret, error) {
 	case !isFile:
 		return launcher.Secret{}, fmt.Errorf("secret %q: others can read a value on a command line: use NAME=@FILE", name)
 	}
-	value, err := ReadUpTo(file, launcher.MaxSecretBytes)
+	value, err := smallfile.Read(file, launcher.MaxSecretBytes)
 	if err != nil {
 		return launcher.Secret{}, fmt.Errorf("secret %q: %w", name, err)
 	}
 	return launcher.Secret{Name: name, Value: value}, nil
-}
-
-// ReadUpTo returns a file of up to limit bytes, which are whole megabytes.
-func ReadUpTo(name string, limit int) ([]byte, error) {
-	f, err := os.Open(name)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = f.Close() }()
-	data, err := io.ReadAll(io.LimitReader(f, int64(limit)+1))
-	if len(data) > limit {
-		return nil, fmt.Errorf("%s is larger than %dM", name, limit>>20)
-	}
-	return data, err
 }

@@ -1,3 +1,4 @@
+// Package show lays out verdicts and claims for people. All that it is given may come from hostile evidence.
 package show
 
 import (
@@ -9,6 +10,7 @@ import (
 	"text/tabwriter"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/shared/printable"
 )
 
 // Claims writes one line for each claim, under its name in JSON, which is also
@@ -58,7 +60,7 @@ func flatten(b *strings.Builder, dec *json.Decoder, name string) error {
 			if n, ok := item.(json.Number); ok {
 				numbers = append(numbers, n.String())
 			} else {
-				fmt.Fprintf(b, "  %s[%d]\t%s\n", name, i, Line(fmt.Sprint(item)))
+				fmt.Fprintf(b, "  %s[%d]\t%s\n", name, i, printable.Line(fmt.Sprint(item)))
 			}
 		}
 		if len(numbers) > 0 {
@@ -67,7 +69,7 @@ func flatten(b *strings.Builder, dec *json.Decoder, name string) error {
 	case nil, "":
 		return nil
 	default:
-		fmt.Fprintf(b, "  %s\t%s\n", name, Line(fmt.Sprint(token)))
+		fmt.Fprintf(b, "  %s\t%s\n", name, printable.Line(fmt.Sprint(token)))
 		return nil
 	}
 	_, err = dec.Token() // the closing bracket

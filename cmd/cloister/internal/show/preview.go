@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/policies"
 )
 
@@ -29,7 +30,7 @@ func Preview(w io.Writer, v policies.Preview) error {
 	}
 	for _, o := range v.LeftOut {
 		if o.Expected != "" {
-			expected := Line(o.Expected)
+			expected := printable.Line(o.Expected)
 			if o.Platform != "" {
 				expected = abridge(expected)
 			}

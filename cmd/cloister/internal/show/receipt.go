@@ -15,6 +15,7 @@ import (
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/launcher/audit"
 )
 
@@ -51,7 +52,7 @@ type rows struct{ strings.Builder }
 
 func (r *rows) add(name, text string) {
 	if text != "" {
-		fmt.Fprintf(&r.Builder, "  %-10s  %s\n", name, Line(text))
+		fmt.Fprintf(&r.Builder, "  %-10s  %s\n", name, printable.Line(text))
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 	"unicode"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/policies"
 )
 
@@ -17,7 +18,7 @@ func TestHostileTextStaysText(t *testing.T) {
 		{Name: hostile, OK: true, Actual: hostile}, {Name: hostile, Expected: hostile, Actual: hostile, Hint: hostile},
 	}}
 	var checklist, table, script strings.Builder
-	for _, err := range []error{Verdict(&checklist, v), Claims(&table, claims), JSON(&script, v)} {
+	for _, err := range []error{Verdict(&checklist, v), Claims(&table, claims), printable.JSON(&script, v)} {
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/shared/printable"
 	"github.com/cloister/cloister/policies"
 )
 
@@ -28,7 +29,7 @@ func Title(platform attest.Platform, c attest.Claims) string {
 	if c.Product != "" {
 		title += ", " + c.Product
 	}
-	return Line(title)
+	return printable.Line(title)
 }
 
 // Verdict writes a checklist that ends in the verdict.
@@ -42,7 +43,7 @@ func checklist(w io.Writer, head string, v policies.Verdict) error {
 	writeChecks(&b, v.Checks)
 	b.WriteString("\n")
 	for _, note := range v.Notes {
-		b.WriteString("note: " + Line(note) + "\n")
+		b.WriteString("note: " + printable.Line(note) + "\n")
 	}
 	b.WriteString("genuine: " + genuineness(v) + "\n" + conclusion(v) + "\n")
 	_, err := io.WriteString(w, b.String())
@@ -57,17 +58,17 @@ func writeChecks(b *strings.Builder, checks []attest.Check) {
 	var hints []string
 	for _, c := range checks {
 		if c.OK {
-			fmt.Fprintf(b, "  ok    %-*s  %s\n", width, Line(c.Name), abridge(Line(c.Actual)))
+			fmt.Fprintf(b, "  ok    %-*s  %s\n", width, printable.Line(c.Name), abridge(printable.Line(c.Actual)))
 			continue
 		}
 		mark := "FAIL"
 		if c.Undecided {
 			mark = "?"
 		}
-		fmt.Fprintf(b, "  %-4s  %s\n          expected  %s\n          actual    %s\n", mark, Line(c.Name), Line(c.Expected), Line(c.Actual))
+		fmt.Fprintf(b, "  %-4s  %s\n          expected  %s\n          actual    %s\n", mark, printable.Line(c.Name), printable.Line(c.Expected), printable.Line(c.Actual))
 		if c.Hint != "" && !slices.Contains(hints, c.Hint) {
 			hints = append(hints, c.Hint)
-			fmt.Fprintf(b, "          next      %s\n", Line(c.Hint))
+			fmt.Fprintf(b, "          next      %s\n", printable.Line(c.Hint))
 		}
 	}
 }
@@ -100,7 +101,7 @@ func genuineness(v policies.Verdict) string {
 
 func conclusion(v policies.Verdict) string {
 	if refusal, ok := errors.AsType[*policies.Refusal](v.Err()); ok {
-		return Line(refusal.Error())
+		return printable.Line(refusal.Error())
 	}
 	if v.Simulated {
 		return "accepted (simulated)"

@@ -7,15 +7,15 @@ import (
 	"io"
 	"slices"
 
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/launcher/bundle/internal/debian"
-	"github.com/cloister/cloister/launcher/internal/cache"
 )
 
 // Unpack fetches the packages and returns their files, which wait in the folder
 // work until discard.
 func Unpack(ctx context.Context, archive *debian.Archive, work string, packages []debian.Package) (trees []Tree, discard func(), err error) {
 	trees = make([]Tree, len(packages))
-	spools := make([]*cache.File, len(packages))
+	spools := make([]*atomicfile.File, len(packages))
 	discard = func() {
 		for _, f := range spools {
 			if f != nil {
@@ -25,7 +25,7 @@ func Unpack(ctx context.Context, archive *debian.Archive, work string, packages 
 	}
 	return trees, discard, archive.Fetch(ctx, packages, func(ctx context.Context, p debian.Package) (err error) {
 		i := slices.Index(packages, p)
-		if spools[i], err = cache.Create(work, 0o600); err != nil {
+		if spools[i], err = atomicfile.Create(work, 0o600); err != nil {
 			return err
 		}
 		trees[i] = Tree{}

@@ -10,7 +10,6 @@ import (
 	"crypto/rsa"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"os"
 	"os/exec"
@@ -21,9 +20,8 @@ import (
 
 	"github.com/hiddeco/sshsig"
 	"golang.org/x/crypto/ssh"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 
+	"github.com/cloister/cloister/attest/shared/smallfile"
 	"github.com/cloister/cloister/launcher/bundle/internal/debian"
 )
 
@@ -94,7 +92,7 @@ func Open(dir, key string) (*Folder, error) {
 	if err != nil {
 		return nil, fmt.Errorf("the publisher's key: %w", err)
 	}
-	list, err := read(filepath.Join(dir, listName))
+	list, err := smallfile.Read(filepath.Join(dir, listName), maxSize)
 	if err != nil {
 		return nil, fmt.Errorf("not the folder of a release: %w", err)
 	}
@@ -173,31 +171,15 @@ func fingerprints(key string) (found []string, err error) {
 	return found, nil
 }
 
-func read(path string) ([]byte, error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = f.Close() }()
-	data, err := io.ReadAll(io.LimitReader(f, maxSize+1))
-	if len(data) > maxSize {
-		return nil, fmt.Errorf("%s is larger than %d bytes", path, maxSize)
-	}
-	return data, err
-}
-
 func readText(path string) ([]byte, error) {
-	data, err := read(path)
-	if err == nil {
-		data, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), data)
-	}
-	return bytes.ReplaceAll(bytes.ReplaceAll(data, []byte("\r\n"), []byte("\n")), []byte("\r"), []byte("\n")), err
+	text, err := smallfile.ReadText(path, maxSize)
+	return []byte(smallfile.UnixLines(text)), err
 }
 
 // Read returns a small file, if it is as listed.
 func (f *Folder) Read(name string) (data []byte, err error) {
 	_, err = f.check(name, func(path string) (debian.Blob, error) {
-		data, err = read(path)
+		data, err = smallfile.Read(path, maxSize)
 		return debian.Sum(data), err
 	})
 	if err != nil {

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/launcher/internal/cache"
 )
 
@@ -104,7 +105,7 @@ func (s *Store) Open(key Key) (*Snapshot, error) {
 // VMs that use those keep them until they end.
 func (s *Store) Put(ctx context.Context, key Key, saved *Snapshot) error {
 	// A jailed VMM reads it through a link in its own folder.
-	f, err := cache.Create(s.dir, 0o444)
+	f, err := atomicfile.Create(s.dir, 0o444)
 	if err != nil {
 		return err
 	}

@@ -6,7 +6,6 @@
 package oci
 
 import (
-	"bytes"
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
@@ -18,6 +17,8 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/cloister/cloister/attest/shared/smallfile"
 )
 
 const (
@@ -94,7 +95,7 @@ func readDocument[T any](ctx context.Context, src source, what string, d descrip
 			return "", err
 		}
 	}
-	if err := json.Unmarshal(bytes.TrimPrefix(b, []byte("\ufeff")), doc); err != nil {
+	if err := json.Unmarshal(smallfile.Text(b), doc); err != nil {
 		return "", fmt.Errorf("%s is not valid: %w", what, err)
 	}
 	return digestOf(b), nil

@@ -1,6 +1,6 @@
 //go:build !linux
 
-package cache
+package atomicfile
 
 import (
 	"errors"

@@ -1,14 +1,17 @@
-// Package cache holds what a folder shared between processes needs: files that
-// appear whole or not at all, locks, and the removal of what a killed process left.
-package cache
+// Package atomicfile writes files that appear whole or not at all, and that stay after a
+// crash. It also removes the temporary files that a killed process left.
+package atomicfile
 
 import (
 	"crypto/rand"
 	"errors"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"runtime"
 	"strings"
+	"syscall"
 )
 
 const tempPrefix = ".cloister-tmp-"
@@ -36,14 +39,43 @@ func createNamed(dir string, perm fs.FileMode) (*File, error) {
 	name := tempName(dir)
 	f, err := os.OpenFile(name, os.O_RDWR|os.O_CREATE|os.O_EXCL, perm)
 	if err != nil {
-		return nil, err
+		// The temporary name would mean nothing to the user.
+		return nil, &fs.PathError{Op: "create a file in", Path: dir, Err: errors.Unwrap(err)}
 	}
 	return &File{File: f, dir: dir, name: name}, nil
 }
 
-// Commit flushes and closes f, and puts it at path in one step, replacing any
-// file there. The path must be on the same file system as f.
+// Commit is Replace, and also flushes the folder, so that a crash cannot undo it.
 func (f *File) Commit(path string) error {
+	if err := f.Replace(path); err != nil {
+		return err
+	}
+	return SyncDir(filepath.Dir(path))
+}
+
+// CommitNew is Commit, but fails with fs.ErrExist where Commit would replace a file.
+func (f *File) CommitNew(path string) error {
+	if err := f.Sync(); err != nil {
+		return err
+	}
+	var err error
+	if f.name == "" {
+		err = link(f.File, path)
+	} else if err = os.Link(f.name, path); err != nil {
+		// A memory stick has no links.
+		if _, absent := os.Lstat(path); absent != nil {
+			err = f.Replace(path)
+		}
+	}
+	if err != nil {
+		return err
+	}
+	return SyncDir(filepath.Dir(path))
+}
+
+// Replace flushes and closes f, and puts it at path in one step, in place of any
+// file there. The path must be on the same file system as f.
+func (f *File) Replace(path string) error {
 	if err := f.Sync(); err != nil {
 		return err
 	}
@@ -68,7 +100,7 @@ func (f *File) Commit(path string) error {
 	return nil
 }
 
-// Discard closes and removes f. After a successful Commit it does nothing.
+// Discard closes and removes f. It leaves a file that was committed.
 func (f *File) Discard() {
 	_ = f.Close() // the contents are unwanted
 	if f.name != "" {
@@ -89,13 +121,42 @@ func WriteFile(path string, data []byte, perm fs.FileMode) error {
 	return f.Commit(path)
 }
 
+// WriteNew writes a private file that must not exist.
+func WriteNew(path string, write func(io.Writer) error) error {
+	f, err := Create(filepath.Dir(path), 0o600)
+	if err != nil {
+		return err
+	}
+	defer f.Discard()
+	if err := write(f); err != nil {
+		return err
+	}
+	return f.CommitNew(path)
+}
+
+// SyncDir makes the names in a folder durable. Where the system cannot, as on Windows, on
+// some network file systems and in a folder that the user may not list, it does nothing.
+func SyncDir(path string) error {
+	if runtime.GOOS == "windows" {
+		return nil
+	}
+	dir, err := os.Open(path)
+	if err == nil {
+		err = errors.Join(dir.Sync(), dir.Close())
+	}
+	if errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.EINVAL) || errors.Is(err, errors.ErrUnsupported) {
+		return nil
+	}
+	return err
+}
+
 // MkdirTemp makes a private folder in dir, which the caller renames or removes.
 // Sweep finds it if the caller is killed first.
 func MkdirTemp(dir string) (string, error) { return os.MkdirTemp(dir, tempPrefix) }
 
 // Sweep removes every temporary file and folder directly in dir. It cannot tell
-// the living from the dead, so all who make temporaries in dir must do so under
-// one Lock, and the caller must hold it.
+// which are in use, so all who make temporaries in dir must do so under one lock,
+// and the caller must hold it.
 func Sweep(dir string) error {
 	entries, err := os.ReadDir(dir)
 	for _, e := range entries {

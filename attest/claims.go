@@ -1,28 +1,11 @@
 package attest
 
 import (
+	"cmp"
 	"encoding/hex"
 	"fmt"
 	"strconv"
 )
-
-// Platform names a kind of evidence.
-type Platform string
-
-// The platforms. The simulated ones use the hardware formats under a test root.
-const (
-	SNP    Platform = "snp"
-	TDX    Platform = "tdx"
-	TPM    Platform = "tpm"
-	SimSNP Platform = "sim-snp"
-	SimTDX Platform = "sim-tdx"
-)
-
-// Simulated reports whether p's evidence is signed by software, not hardware.
-func (p Platform) Simulated() bool { return p == SimSNP || p == SimTDX }
-
-// Confidential reports whether p hides a guest's memory from its host.
-func (p Platform) Confidential() bool { return p == SNP || p == TDX }
 
 // Hex is a byte string that prints, and encodes as JSON, in lower-case hex.
 type Hex []byte
@@ -57,8 +40,8 @@ func (b *Bits) UnmarshalText(text []byte) error {
 }
 
 // Claims is what a piece of evidence says. It is true only as far as the
-// checks of the Result that holds it have passed. Exactly one of SNP, TDX and
-// TPM is set.
+// checks of the Result that holds it have passed. Of SNP, TDX and TPM, one is set
+// for each part of the evidence.
 type Claims struct {
 	// Product is the processor generation: Milan, Genoa (which covers Siena
 	// and Bergamo, as AMD's roots do) or Turin; Sapphire Rapids, Emerald Rapids,
@@ -89,6 +72,14 @@ type Claims struct {
 	SNP *SNPClaims `json:"snp,omitempty"`
 	TDX *TDXClaims `json:"tdx,omitempty"`
 	TPM *TPMClaims `json:"tpm,omitempty"`
+}
+
+// plus adds the claims of a part for which the part of c vouches. The report data
+// of c went into that, so the nonce is the later part's.
+func (c Claims) plus(later Claims) Claims {
+	c.ReportData, c.Debug = later.ReportData, c.Debug || later.Debug
+	c.SNP, c.TDX, c.TPM = cmp.Or(c.SNP, later.SNP), cmp.Or(c.TDX, later.TDX), cmp.Or(c.TPM, later.TPM)
+	return c
 }
 
 // SNPClaims are the fields of an SEV-SNP report, by AMD's names.

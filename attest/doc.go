@@ -1,8 +1,8 @@
 // Package attest verifies attestation evidence from AMD SEV-SNP, Intel TDX and
 // TPM 2.0, and from Cloister's simulator.
 //
-// [Parse] reads evidence, and [Verifier.Verify] says whether it is authentic
-// and its collateral sound. Whether the guest is acceptable (its measurement,
+// [Decode] reads evidence from a guest, and [Parse] from a file. [Verifier.Verify] says
+// whether it is authentic and its collateral sound. Whether the guest is acceptable (its measurement,
 // its debug flag, its patch level, the freshness of its report data) is a
 // separate question, which package policies answers from the [Claims].
 //

@@ -77,7 +77,7 @@ func (m *tdxMachine) sample(t testing.TB) (Sample, []byte) {
 	return Sample{quote, vendortest.Files{
 		"tcb_info.json": f[fileInfo], "tcb_info_issuer_chain.pem": f[fileSigner], "root_crl.der": f[fileRootCRL],
 		"qe_identity.json": f[fileIdentity], "qe_identity_issuer_chain.pem": f[fileSigner], "pck_crl.der": f[filePCKCRL],
-	}, func() *Verifier { return trusting(m.intel.Root.Cert) }}, must(m.intel.CA.CRL(current, parse(t, quote).quote.PCK.Certificate))
+	}, func() *Verifier { return trusting(m.intel.Root.Cert) }}, must(m.intel.CA.CRL(current, parse(t, quote).quote().PCK.Certificate))
 }
 
 // Captured loads a capture from real hardware, or skips.

@@ -58,13 +58,13 @@ func soundSpecimens(f *testing.F) []specimen {
 }
 
 func signedPart(e *Evidence) []byte {
-	switch {
-	case e.report != nil:
-		return e.report.Bytes(snp.Signed)
-	case e.quote != nil:
-		return slices.Concat(e.quote.Signed, e.quote.AttestationKey, e.quote.QE, e.quote.QEAuthData, e.quote.PCK.RawTBSCertificate)
+	switch p := e.parts[0].(type) {
+	case snpPart:
+		return p.Bytes(snp.Signed)
+	case tdxPart:
+		return slices.Concat(p.Signed, p.AttestationKey, p.QE, p.QEAuthData, p.PCK.RawTBSCertificate)
 	}
-	return e.tpm.Raw
+	return e.Bytes()
 }
 
 // However it was wrapped, evidence is the same once it is bare.
@@ -84,6 +84,10 @@ func FuzzEvidence(f *testing.F) {
 	f.Fuzz(func(t *testing.T, data []byte) {
 		var e *Evidence
 		var err error
+		fuzztest.Allocates(t, 32*MaxSize, func() { e, err = Decode(data) })
+		if err == nil && data[0] != '{' && !bytes.HasPrefix(data, e.Bytes()) {
+			t.Fatal("Decode found evidence inside something else")
+		}
 		fuzztest.Allocates(t, 32*MaxSize, func() { e, err = Parse(data) })
 		if err != nil {
 			return

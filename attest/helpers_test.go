@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/cloister/cloister/attest/internal/pki"
+	"github.com/cloister/cloister/attest/internal/tdx"
 )
 
 func must[T any](v T, err error) T {
@@ -24,6 +25,12 @@ func parse(t testing.TB, data []byte, companions ...[]byte) *Evidence {
 	}
 	attach(t, e, companions...)
 	return e
+}
+
+// quote is nil unless e is a TDX quote.
+func (e *Evidence) quote() *tdx.Quote {
+	p, _ := e.parts[0].(tdxPart)
+	return p.Quote
 }
 
 func attach(t testing.TB, e *Evidence, files ...[]byte) {
@@ -89,8 +96,8 @@ func refusesEveryChange(t *testing.T, v *Verifier, e *Evidence, base string) {
 			continue
 		}
 		// Line ends and the spare bits of base64 in a quote's PEM are not signed.
-		if q := changed.quote; q != nil && i >= bytes.Index(raw, []byte("-----BEGIN")) &&
-			q.PCK.Equal(e.quote.PCK.Certificate) && q.CA.Equal(e.quote.CA) && q.Root.Equal(e.quote.Root) {
+		if q := changed.quote(); q != nil && i >= bytes.Index(raw, []byte("-----BEGIN")) &&
+			q.PCK.Equal(e.quote().PCK.Certificate) && q.CA.Equal(e.quote().CA) && q.Root.Equal(e.quote().Root) {
 			continue
 		}
 		changed.with = e.with

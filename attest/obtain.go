@@ -56,7 +56,7 @@ func (c companions) edition() edition {
 	return slices.MinFunc(all, edition.compare)
 }
 
-func (r *run) fetches() bool { return r.verifier.Source != nil && !r.Simulated && r.Platform != TPM }
+func (r *run) fetches() bool { return r.verifier.Source != nil && !r.Simulated }
 
 // prefetch runs steps side by side, each on its own copy of r, and keeps only what they
 // obtained. The checks that follow then wait for no service.
@@ -91,7 +91,7 @@ func (r *run) obtain(req Request, enough func(*companions) bool) absence {
 		return absence{}
 	}
 	a := absence{why: either(len(r.with.damaged) == 0, "none was supplied", "none that can be read was supplied")}
-	if !r.fetches() {
+	if !r.fetches() || req.Kind == "" { // no service has a TPM maker's lists
 		return a
 	}
 	key := item{req.Kind, req.Product, req.Signer}
@@ -105,12 +105,8 @@ func (r *run) obtain(req Request, enough func(*companions) bool) absence {
 	var fetched companions
 	read := func(files [][]byte) companions {
 		if !slices.EqualFunc(files, last, bytes.Equal) {
-			last, fetched = files, companions{}
-			for _, file := range files {
-				if found, err := readCompanions(file); err == nil && found.count() <= maxCarried {
-					fetched = fetched.plus(found.collateral())
-				}
-			}
+			last = files
+			fetched, _ = decodeCollateral(files) // too much counts as none
 		}
 		return fetched
 	}

@@ -1,6 +1,7 @@
 package attest
 
 import (
+	"bytes"
 	"cmp"
 	"crypto/x509"
 	"fmt"
@@ -12,7 +13,35 @@ import (
 	"github.com/cloister/cloister/attest/internal/snp"
 )
 
-// verifySNP makes the checks on a report, and says whether it is authentic.
+var snpFormat = &format{parse: func(b []byte) (part, error) {
+	report, _, err := snp.Parse(b)
+	if report == nil {
+		return nil, err
+	}
+	return snpPart{report}, err
+}}
+
+type snpPart struct{ *snp.Report }
+
+func (snpPart) format() *format { return snpFormat }
+
+func (p snpPart) raw() []byte { return p.Report[:] }
+
+func (p snpPart) simulated() bool {
+	return bytes.HasPrefix(p.Bytes(snp.ChipID), []byte(snp.SimulatedChip))
+}
+
+func (p snpPart) claims(with *companions) Claims {
+	for _, leaf := range with.leaves() {
+		if fits(p.Report, leaf) {
+			return snpClaims(p.Report, leaf)
+		}
+	}
+	return snpClaims(p.Report, nil)
+}
+
+func (p snpPart) verify(r *run) bool { return r.verifySNP(p.Report, r.anchors(pki.AMD)) }
+
 func (r *run) verifySNP(report *snp.Report, anchors pki.Anchors) bool {
 	r.checkReportFormat(report)
 	r.prefetch(func(r *run) { r.findEndorsement(report, anchors) }, func(r *run) {

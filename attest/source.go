@@ -10,7 +10,7 @@ import (
 // collateral has one that caches, and asks the vendors. A Source is not trusted:
 // what it returns is checked like anything else.
 type Source interface {
-	// Fetch returns the files that answer r, in any form that Attach reads. One
+	// Fetch returns the files that answer r, each in DER or PEM, or as Intel's JSON. One
 	// verification makes several calls at once. If a service failed, as opposed to
 	// saying that it has no such file, the error must be an *Outage.
 	//

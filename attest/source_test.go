@@ -136,7 +136,11 @@ func TestAnOldListFromTheHostHidesNoNewerOne(t *testing.T) {
 		m, cache, bare := newMirror(t, s.Files), t.TempDir(), attest.MustParse(t, s.Evidence)
 		carried, attached := s.Evidence, attest.MustParse(t, s.Evidence)
 		for _, f := range attest.MustVerify(t, fetching(t, s, m.url, ""), bare).Collateral {
-			carried = append(carried, pem.EncodeToMemory(&pem.Block{Type: "COLLATERAL", Bytes: f.Data})...)
+			if strings.HasSuffix(f.Name, ".pem") {
+				carried = append(carried, f.Data...)
+			} else {
+				carried = append(carried, pem.EncodeToMemory(&pem.Block{Type: "COLLATERAL", Bytes: f.Data})...)
+			}
 			if err := attached.Attach(f.Data); err != nil {
 				t.Fatal(err)
 			}

@@ -12,6 +12,26 @@ import (
 	"github.com/cloister/cloister/attest/internal/tdx"
 )
 
+var tdxFormat = &format{parse: func(b []byte) (part, error) {
+	quote, err := tdx.Parse(b)
+	if quote == nil {
+		return nil, err
+	}
+	return tdxPart{quote}, err
+}}
+
+type tdxPart struct{ *tdx.Quote }
+
+func (tdxPart) format() *format { return tdxFormat }
+
+func (p tdxPart) raw() []byte { return p.Raw }
+
+func (p tdxPart) simulated() bool { return string(p.UserData) == tdx.SimulatedUserData }
+
+func (p tdxPart) claims(*companions) Claims { return tdxClaims(p.Quote) }
+
+func (p tdxPart) verify(r *run) bool { return r.verifyTDX(p.Quote, r.anchors(pki.Intel)) }
+
 // verifyTDX makes the checks on a quote, and says whether it is authentic. The
 // attestation key signs the quote, the quoting enclave's report vouches for
 // that key, and the PCK signs that report.

@@ -5,6 +5,7 @@ import (
 	"crypto"
 	"crypto/x509"
 	"encoding/asn1"
+	"encoding/json"
 	"fmt"
 	"slices"
 	"strings"
@@ -23,8 +24,58 @@ const (
 	maxIssuerKeySize = 1100 // bytes: room for 8192 bits of RSA
 )
 
-// verifyTPM makes the checks on a TPM quote, and says whether it is authentic.
-func (r *run) verifyTPM(q *tpm.Quote) bool {
+var tpmFormat = &format{parse: func(b []byte) (part, error) {
+	quote, err := tpm.ParseQuote(b)
+	if quote == nil {
+		return nil, err
+	}
+	return tpmPart{quote}, err
+}}
+
+// decodeTPM reads the JSON that the agent writes.
+func decodeTPM(data []byte) (*Evidence, error) {
+	var sent struct {
+		Quote       []byte         `json:"quote"`
+		Signature   []byte         `json:"signature"`
+		Certificate []byte         `json:"certificate"`
+		PCRs        map[int][]byte `json:"pcrs"`
+		EventLog    []byte         `json:"event_log"`
+	}
+	if err := json.Unmarshal(data, &sent); err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrUnrecognized, err)
+	}
+	quote, err := tpm.ParseQuote(sent.Quote)
+	if quote == nil || err != nil {
+		return nil, err
+	}
+	values := eventlog.Values{}
+	for _, register := range quote.Selection {
+		if value := sent.PCRs[register.Index]; register.Bank != 0 && len(value) == register.Bank.Size() {
+			values[register] = value
+		}
+	}
+	e := &Evidence{parts: []part{tpmPart{quote}}, with: companions{pcrs: []eventlog.Values{values}}}
+	e.with.takeDER(sent.Certificate)
+	keep(&e.with.signatures, tpm.ParseSignature(sent.Signature))
+	keep(&e.with.logs, eventlog.Parse(sent.EventLog))
+	return e, nil
+}
+
+type tpmPart struct{ *tpm.Quote }
+
+func (tpmPart) format() *format { return tpmFormat }
+
+func (p tpmPart) raw() []byte { return p.Raw }
+
+func (tpmPart) simulated() bool { return false }
+
+func (p tpmPart) claims(with *companions) Claims {
+	values, _ := with.quotedPCRs(p.Quote)
+	return tpmClaims(p.Quote, values)
+}
+
+func (p tpmPart) verify(r *run) bool {
+	q := p.Quote
 	values, contradicted := r.with.quotedPCRs(q)
 	r.Claims = tpmClaims(q, values)
 	key := r.checkTPMSignature(q)
@@ -103,6 +154,11 @@ func (r *run) checkAK(key crypto.PublicKey) bool {
 }
 
 func (r *run) checkAKChain(key crypto.PublicKey) bool {
+	if r.vouchedKey != nil {
+		ok := sameKey(r.vouchedKey, key)
+		return r.check(CheckChain, ok, "the key that the hardware's report binds", either(ok, "that key", "another key"),
+			"the quote is from another machine; do not trust this evidence")
+	}
 	const expected = "a chain to a TPM root that the policy names"
 	var p path
 	var fault error
@@ -229,10 +285,6 @@ func (r *run) checkPCRs(q *tpm.Quote, values eventlog.Values, contradicted bool)
 
 func hashName(h crypto.Hash) string {
 	return strings.ToLower(strings.ReplaceAll(h.String(), "-", ""))
-}
-
-func bankRank(q *tpm.Quote) int {
-	return slices.Index([]crypto.Hash{crypto.SHA1, crypto.SHA512, crypto.SHA384, crypto.SHA256}, q.Bank())
 }
 
 // tpmClaims describes the strongest of the quoted banks. values may be nil.

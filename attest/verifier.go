@@ -2,6 +2,7 @@ package attest
 
 import (
 	"context"
+	"crypto"
 	"crypto/x509"
 	"errors"
 	"slices"
@@ -38,7 +39,7 @@ type Verifier struct {
 
 // Verify checks e. Evidence that is forged, or cannot be judged, gives a Result
 // with checks that are not OK. The error is for an ended ctx, or an e that did
-// not come from Parse.
+// not come from Decode or Parse.
 func (v *Verifier) Verify(ctx context.Context, e *Evidence) (*Result, error) {
 	if e == nil || e.Platform() == "" {
 		return nil, errors.New("no evidence to verify")
@@ -48,14 +49,12 @@ func (v *Verifier) Verify(ctx context.Context, e *Evidence) (*Result, error) {
 	r.Platform = e.Platform()
 	r.Simulated = r.Platform.Simulated()
 
-	var authentic bool
-	switch {
-	case e.report != nil:
-		authentic = r.verifySNP(e.report, r.anchors(pki.AMD))
-	case e.quote != nil:
-		authentic = r.verifyTDX(e.quote, r.anchors(pki.Intel))
-	default:
-		authentic = r.verifyTPM(e.tpm)
+	authentic := e.parts[0].verify(r)
+	for _, p := range e.parts[1:] {
+		earlier := r.Claims
+		r.vouchedKey = r.Platform.entry().vouchedKey(e.parts[0], &e.with)
+		authentic = p.verify(r) && authentic
+		r.Claims = earlier.plus(r.Claims)
 	}
 	if err := ctx.Err(); err != nil {
 		return nil, err
@@ -80,6 +79,8 @@ type run struct {
 	now      time.Time
 	with     companions // grows as the Source answers
 	attached companions
+	// vouchedKey is what the first part of the evidence binds, while the others are verified.
+	vouchedKey crypto.PublicKey
 	// deadline is for all of the run's fetches together.
 	deadline time.Time
 	asked    map[item]absence

@@ -89,7 +89,7 @@ func TestAKnownChainStillAnswersToTimeAndRevocation(t *testing.T) {
 	wantOutcome(t, verify(t, v, e), "cert_validity tcb_info qe_identity crl_valid tcb_level?", "expired")
 
 	v.Now = func() time.Time { return today }
-	attach(t, e, must(m.intel.CA.CRL(current, e.quote.PCK.Certificate)))
+	attach(t, e, must(m.intel.CA.CRL(current, e.quote().PCK.Certificate)))
 	wantOutcome(t, verify(t, v, e), "not_revoked", "was revoked")
 }
 

@@ -148,7 +148,7 @@ func (b *Broker) decide(ctx context.Context, r Request, e *Entry) ([]held, *wire
 	if !b.fresh(r.Nonce) {
 		return nil, nil, staleNonce()
 	}
-	evidence, err := attest.Parse(r.Evidence)
+	evidence, err := attest.Decode(r.Evidence)
 	if err != nil {
 		return nil, nil, fail(Refused, "refused: the guest's evidence is unreadable: %v", err)
 	}

@@ -18,7 +18,6 @@ import (
 
 	"golang.org/x/term"
 
-	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/attest/receipt"
 	"github.com/cloister/cloister/attest/shared/atomicfile"
@@ -39,8 +38,7 @@ func (vg *verifiedGuest) receiptRequest(context.Context) (*wire.ReceiptRequest, 
 		return nil, nil
 	}
 	request := &wire.ReceiptRequest{Time: time.Now().UTC()}
-	// All that a TPM's quote rests on comes with it.
-	if vg.verified.Platform != attest.TPM {
+	if !vg.verified.Platform.PolicyNamesRoot() {
 		for _, file := range vg.verified.Collateral {
 			request.Collateral = append(request.Collateral, file.Data)
 		}

@@ -98,7 +98,7 @@ func (peer *peer) judge(ctx context.Context, r *Result) (*verifiedGuest, error) 
 	if err != nil {
 		return nil, err
 	}
-	evidence, err := attest.Parse(peer.hello.Evidence)
+	evidence, err := attest.Decode(peer.hello.Evidence)
 	if err != nil {
 		return nil, &RefusedError{NothingSent: true, Err: fmt.Errorf("refused: the guest's evidence is unreadable: %w", err)}
 	}

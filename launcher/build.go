@@ -113,7 +113,7 @@ func (c *Client) baseImage(ctx context.Context, store *image.Store, from string)
 	if from != "" {
 		return store.Get(ctx, from)
 	}
-	b, err := c.Bundle(ctx, attest.SimSNP)
+	b, err := c.Bundle(ctx, attest.DefaultSimulation)
 	if err != nil {
 		return nil, err
 	}
@@ -123,7 +123,7 @@ func (c *Client) baseImage(ctx context.Context, store *image.Store, from string)
 // job returns the installation, whose inputs it writes to dir.
 func (b Build) job(dir string) (Job, error) {
 	job := Job{
-		Platform: attest.SimSNP, Command: []string{"python3", "-c", installer}, SkipEntrypoint: true, WorkDir: "/sandbox",
+		Platform: attest.DefaultSimulation, Command: []string{"python3", "-c", installer}, SkipEntrypoint: true, WorkDir: "/sandbox",
 		// The first keeps bytecode the same, and the second the wheels that pip builds.
 		Env:     map[string]string{"PYTHONHASHSEED": "0", "SOURCE_DATE_EPOCH": "315532800"},
 		Network: b.Network, Secrets: b.Secrets, Limits: b.Limits, Stderr: b.Log,

@@ -41,7 +41,7 @@ func (c *Client) BundleStatus(ctx context.Context, ask bool) ([]bundle.Status, e
 func (c *Client) diagnoseGuest(capability *host.Capability) {
 	platform := attest.Platform(capability.Name)
 	hopeless := func(l host.Lack) bool { return l.Piece == "os" || l.Piece == "cpu" || l.Piece == "bare-metal" }
-	if !platform.Simulated() && !platform.Confidential() && platform != attest.TPM || slices.ContainsFunc(capability.Missing, hopeless) {
+	if platform.Check() != nil || slices.ContainsFunc(capability.Missing, hopeless) {
 		return
 	}
 	lack := host.Lack{Piece: "program", Problem: agent.Name + " was not found", Cure: "put it beside this program, or set CLOISTER_GUEST to its path"}

@@ -25,7 +25,7 @@ func withConsole(cmdline string) string {
 // console. It returns nil once the agent has given evidence, which it does not judge. The
 // guest can run no job. An empty platform means this machine's hardware, or else sim-snp.
 func (c *Client) DiagnoseBoot(ctx context.Context, platform attest.Platform, limits Limits, console io.Writer) (booted attest.Platform, err error) {
-	platform = cmp.Or(platform, host.Hardware(), attest.SimSNP)
+	platform = cmp.Or(platform, host.Hardware(), attest.DefaultSimulation)
 	if c, err = c.withDefaults(); err != nil {
 		return platform, err
 	}

@@ -42,7 +42,7 @@ func (c *Client) platformFor(ctx context.Context, named attest.Platform) (attest
 	if !ok {
 		return c.choosePlatform(named), nil
 	}
-	if named.Simulated() || named == attest.TPM {
+	if named.Simulated() || named.PolicyNamesRoot() {
 		_, err := remote.Roots(ctx, named)
 		return named, err
 	}
@@ -130,7 +130,7 @@ func (p *plan) tpmRoot(ctx context.Context) (*x509.Certificate, error) {
 	if !ok {
 		return p.TPMRoot()
 	}
-	roots, err := remote.Roots(ctx, attest.TPM)
+	roots, err := remote.Roots(ctx, p.job.Platform)
 	if err != nil {
 		return nil, err
 	} else if len(roots) != 1 {
@@ -149,13 +149,12 @@ func (p *plan) settlePolicy(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if p.job.Platform != attest.TPM {
-		p.policy, err = policies.Pin(p.job.Platform, predicted, nil)
-		return err
+	var root *x509.Certificate
+	if p.job.Platform.PolicyNamesRoot() {
+		if root, err = p.tpmRoot(ctx); err != nil {
+			return err
+		}
 	}
-	root, err := p.tpmRoot(ctx)
-	if err == nil {
-		p.policy, err = policies.Pin(attest.TPM, predicted, root)
-	}
+	p.policy, err = policies.Pin(p.job.Platform, predicted, root)
 	return err
 }

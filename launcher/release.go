@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/keys"
@@ -160,7 +159,7 @@ func (vg *verifiedGuest) carry(ctx context.Context, b *broker) (Release, error) 
 
 // vendorFiles spare a broker its own requests for certificates, and serve it in an outage.
 func (vg *verifiedGuest) vendorFiles() (files [][]byte) {
-	if vg.job.Platform == attest.TPM {
+	if vg.job.Platform.PolicyNamesRoot() {
 		return nil
 	}
 	for _, file := range vg.verified.Collateral {

@@ -82,6 +82,12 @@ func New(o Options) (*Client, error) {
 // refreshed afterwards if it is over a day old. If the last such refresh was cut
 // short, or the cache cannot be written, it first waits briefly for the service.
 func (c *Client) Fetch(ctx context.Context, r attest.Request, usable func([][]byte) bool) ([][]byte, error) {
+	files, err := c.find(ctx, r, func(files [][]byte) bool { return usable(decoded(files)) })
+	return decoded(files), err
+}
+
+// find returns the files as the service sent them.
+func (c *Client) find(ctx context.Context, r attest.Request, usable func([][]byte) bool) ([][]byte, error) {
 	routes, err := c.routes(r)
 	if err != nil {
 		return nil, err

@@ -2,6 +2,7 @@ package collateral
 
 import (
 	"context"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"io"
@@ -104,7 +105,7 @@ func (s *service) get(ctx context.Context, r route) ([][]byte, error) {
 			files := [][]byte{body}
 			for _, name := range r.chainHeaders {
 				if chain := header.Get(name); chain != "" {
-					files = append(files, []byte(chain)) // the verifier removes its escapes
+					files = append(files, []byte(chain))
 				}
 			}
 			return files, nil
@@ -139,6 +140,24 @@ func (s *service) do(ctx context.Context, address string) (status int, header ht
 		err = fmt.Errorf("its answer is larger than %d MiB", maxBody>>20)
 	}
 	return response.StatusCode, response.Header, body, err
+}
+
+// decoded removes the two encodings that Intel's services add: URL escapes in the headers
+// that hold certificates, and the hex in which a PCCS serves revocation lists.
+func decoded(files [][]byte) (plain [][]byte) {
+	for _, file := range files {
+		text := strings.TrimSpace(string(file))
+		if der, err := hex.DecodeString(text); err == nil {
+			file = der
+		} else if strings.HasPrefix(text, "-----BEGIN") {
+			// Not QueryUnescape: base64 has a "+" of its own.
+			if text, err = url.PathUnescape(strings.NewReplacer("-BEGIN+", "-BEGIN ", "-END+", "-END ").Replace(text)); err == nil {
+				file = []byte(text)
+			}
+		}
+		plain = append(plain, file)
+	}
+	return plain
 }
 
 // retryAfter reads seconds or a date.

@@ -3,7 +3,6 @@ package measure
 import (
 	"crypto/sha512"
 	"errors"
-	"fmt"
 	"maps"
 	"slices"
 )
@@ -31,15 +30,4 @@ func TPM(b Boot) (Measurement, error) {
 		all = append(all, pcrs[n]...)
 	}
 	return Measurement{Digest: sha384(all), PCRs: pcrs}, nil
-}
-
-// For predicts for the platform of that name.
-func For(platform string, b Boot) (Measurement, error) {
-	predict, ok := map[string]func(Boot) (Measurement, error){
-		"snp": SNP, "tdx": TDX, "tpm": TPM, "sim-snp": SimulatedSNP, "sim-tdx": SimulatedTDX,
-	}[platform]
-	if !ok {
-		return Measurement{}, fmt.Errorf("there is no platform %q: choose snp, tdx, tpm, sim-snp or sim-tdx", platform)
-	}
-	return predict(b)
 }

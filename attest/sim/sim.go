@@ -32,7 +32,7 @@ func SNPTCB() attest.TCB { return attest.TCB{Bootloader: 4, SNP: 29, Microcode: 
 
 // A Guest is what the simulated hardware knows of a VM.
 type Guest struct {
-	// Platform is attest.SimSNP or attest.SimTDX.
+	// Platform must be a simulated one.
 	Platform attest.Platform
 	// Measurement is the launch digest or MRTD: 48 bytes.
 	Measurement []byte
@@ -46,17 +46,30 @@ type Guest struct {
 	// OldTCB moves the guest to a machine that lacks updates: one below SNPTCB,
 	// or one whose TDX status is OutOfDate. Its evidence is correctly signed.
 	OldTCB bool
+	// BadSignature changes one bit of the signature.
+	BadSignature bool
+}
+
+// platforms says how each is simulated.
+var platforms = map[attest.Platform]struct {
+	sign  func(a *Authority, g Guest, m machine, reportData []byte) ([]byte, error)
+	rtmrs int
+	// signatureAt is an offset in the evidence.
+	signatureAt int
+}{
+	attest.SimSNP: {(*Authority).report, 0, 0x2a0},
+	attest.SimTDX: {(*Authority).quote, 4, 48 + 584 + 4},
 }
 
 func (g Guest) validate() error {
 	switch {
-	case !g.Platform.Simulated():
+	case platforms[g.Platform].sign == nil:
 		return fmt.Errorf("platform %q is not simulated", g.Platform)
 	case len(g.Measurement) != 48:
 		return fmt.Errorf("measurement has %d bytes, not 48", len(g.Measurement))
 	case len(g.HostData) != 32:
 		return fmt.Errorf("host data has %d bytes, not 32", len(g.HostData))
-	case g.Platform == attest.SimSNP && len(g.RTMRs) > 0 || len(g.RTMRs) > 4:
+	case len(g.RTMRs) > platforms[g.Platform].rtmrs:
 		return fmt.Errorf("%s does not have %d RTMRs", g.Platform, len(g.RTMRs))
 	}
 	for i, rtmr := range g.RTMRs {
@@ -80,10 +93,12 @@ func (a *Authority) Attest(g Guest, reportData [64]byte) ([]byte, error) {
 	if g.OldTCB {
 		m = a.old
 	}
-	if g.Platform == attest.SimSNP {
-		return a.report(g, m, reportData[:])
+	p := platforms[g.Platform]
+	evidence, err := p.sign(a, g, m, reportData[:])
+	if err == nil && g.BadSignature {
+		evidence[p.signatureAt+8] ^= 1
 	}
-	return a.quote(g, m, reportData[:])
+	return evidence, err
 }
 
 func (a *Authority) report(g Guest, m machine, reportData []byte) ([]byte, error) {

@@ -70,7 +70,7 @@ func fetchCollateral(cmd *cobra.Command, f *evidenceFlags, update attest.TCBUpda
 	if err != nil {
 		return err
 	}
-	if evidence.Platform() == attest.TPM {
+	if evidence.Platform().PolicyNamesRoot() {
 		return fmt.Errorf("%s: no service has a TPM quote's files; ask its machine for the signature, key certificate and event log", inputName(path))
 	}
 	result, err := f.verifyWith(cmd.Context(), evidence, &attest.Verifier{TCBUpdate: update})

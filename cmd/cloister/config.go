@@ -88,7 +88,7 @@ func (f *jobFlags) fitFile() {
 		f.file.Drop("overwrite")
 	}
 	if f.simulate && hardware != "" && !flags.Changed("platform") {
-		f.platform = "sim-" + hardware
+		f.platform = string(attest.Platform(hardware).Simulation())
 		f.file.Drop("platform")
 	}
 	platform, err := namedPlatform(f.platform, f.simulate)

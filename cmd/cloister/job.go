@@ -3,7 +3,6 @@ package main
 import (
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -44,7 +43,7 @@ func (f *jobFlags) register(cmd *cobra.Command) {
 	flags.SetInterspersed(false)
 	flags.StringVar(&f.config, "config", "", "take the command, and the flags that are not given here, from the job file `FILE`")
 	flags.BoolVar(&f.simulate, "simulate", false, "use a plain VM with simulated evidence, which hides nothing from the host")
-	flags.StringVar(&f.platform, "platform", "", "`PLATFORM` to run on: snp, tdx, tpm, sim-snp or sim-tdx (default: this machine's snp or tdx)")
+	flags.StringVar(&f.platform, "platform", "", "`PLATFORM` to run on: "+attest.Platforms().String()+" (default: this machine's hardware)")
 	flags.StringVar(&f.kernel, "kernel", "", "`KIND` of guest kernel: stock or slim (default: slim on snp and tdx, else stock)")
 	flags.StringVar(&f.image, "image", "", "run in `IMAGE`: a registry reference, an OCI folder or a \"docker save\" archive (default: Python and a shell)")
 	flags.StringVar(&f.entrypoint, "entrypoint", "", "run `PROGRAM` in place of the image's entrypoint")
@@ -88,10 +87,10 @@ func (f *jobFlags) client() *launcher.Client {
 // namedPlatform reads --platform and --simulate. It is empty if neither was given.
 func namedPlatform(name string, simulate bool) (attest.Platform, error) {
 	switch platform := attest.Platform(name); {
-	case !slices.Contains([]attest.Platform{"", attest.SNP, attest.TDX, attest.TPM, attest.SimSNP, attest.SimTDX}, platform):
-		return "", fmt.Errorf("there is no platform %q: choose snp, tdx, tpm, sim-snp or sim-tdx", name)
+	case platform != "" && platform.Check() != nil:
+		return "", platform.Check()
 	case simulate && platform == "":
-		return attest.SimSNP, nil
+		return attest.DefaultSimulation, nil
 	case simulate && !platform.Simulated():
 		return platform, fmt.Errorf("--simulate contradicts --platform %s", name)
 	default:

@@ -57,7 +57,7 @@ Otherwise it measures the local bundle: by default for this machine's hardware, 
 	}
 	flags := cmd.Flags()
 	f.changed = flags.Changed
-	flags.StringVar(&f.platform, "platform", "", "`PLATFORM`: snp, tdx, tpm, sim-snp or sim-tdx")
+	flags.StringVar(&f.platform, "platform", "", "`PLATFORM`: "+attest.Platforms().String())
 	flags.BoolVar(&f.simulate, "simulate", false, "the same as --platform sim-snp")
 	flags.StringVar(&f.boot.Firmware, "firmware", "", "measure the firmware in `FILE`")
 	flags.StringVar(&f.boot.Kernel, "kernel", "", "measure the kernel in `FILE`; or stock or slim, for the local bundle's")
@@ -112,13 +112,13 @@ func (f *measureFlags) choosePlatform(ofFiles bool) (attest.Platform, error) {
 	if platform == "" && ofFiles {
 		platform = attest.SNP
 	} else if platform == "" {
-		platform = cmp.Or(host.Hardware(), attest.SimSNP)
+		platform = cmp.Or(host.Hardware(), attest.DefaultSimulation)
 	}
-	snp, efi := []attest.Platform{attest.SNP, attest.SimSNP}, []attest.Platform{attest.TDX, attest.SimTDX, attest.TPM}
-	for flag, platforms := range map[string][]attest.Platform{
-		"cpu-type": snp, "guest-features": snp, "initrd-order": efi, "patched-header": efi, "two-pass": {attest.TDX},
+	covers := measure.Covers(platform)
+	for flag, applies := range map[string]bool{
+		"cpu-type": covers.CPUs, "guest-features": covers.CPUs, "initrd-order": covers.EFI, "patched-header": covers.EFI, "two-pass": covers.PageOrder,
 	} {
-		if f.changed(flag) && !slices.Contains(platforms, platform) {
+		if f.changed(flag) && !applies {
 			return "", withHint(fmt.Errorf("--%s does not apply to %s", flag, platform), "name another platform with --platform")
 		}
 	}
@@ -137,7 +137,7 @@ func (f *measureFlags) ofFiles(platform attest.Platform) (m measure.Measurement,
 		known, err = bundle.Recognize(string(platform), &f.boot)
 	}
 	// A digest that claims to cover a kernel, and does not, must not reach a policy.
-	if _, unfit := errors.AsType[*bundle.UnfitError](err); unfit && (platform != attest.SNP || f.boot.Kernel == "") {
+	if _, unfit := errors.AsType[*bundle.UnfitError](err); unfit && (measure.Covers(platform).EFI || f.boot.Kernel == "") {
 		say("warning: " + err.Error())
 	} else if err != nil {
 		return m, err
@@ -148,7 +148,7 @@ func (f *measureFlags) ofFiles(platform attest.Platform) (m measure.Measurement,
 	if m, err = measure.For(string(platform), f.boot); err != nil || known || f.boot.Kernel == "" || platform.Simulated() {
 		return m, err
 	}
-	if platform == attest.SNP {
+	if !measure.Covers(platform).EFI {
 		say("warning: this firmware is not one that Cloister knows: unless it enforces the kernel's hashes, the digest proves nothing of the kernel")
 	} else if f.initrdOrder == "" && f.boot.Initrd != "" {
 		say("warning: this firmware is not one that Cloister knows: if it is an OVMF later than 2025.02, give --initrd-order first")

@@ -59,7 +59,7 @@ and the policy accepts nothing until you replace it.`,
 	f.register(cmd)
 	flags := cmd.Flags()
 	flags.Lookup("simulate").Usage = "write a policy for sim-snp, which hides nothing from the host"
-	flags.Lookup("platform").Usage = "`PLATFORM` to allow: snp, tdx, tpm, sim-snp or sim-tdx"
+	flags.Lookup("platform").Usage = "`PLATFORM` to allow: " + attest.Platforms().String()
 	var jobFlagNames []string
 	flags.VisitAll(func(flag *pflag.Flag) {
 		// These choose the measurement.
@@ -135,7 +135,7 @@ func (f *policyInitFlags) run(cmd *cobra.Command, command []string) error {
 	progress.Clear()
 	draft.Data, draft.Tenants = f.data, f.broker.tenants()
 	draft.Private = f.privateVariables(job.Env)
-	if roots != nil && draft.Platform == attest.TPM {
+	if roots != nil && draft.Platform.PolicyNamesRoot() {
 		draft.Root, roots = roots[0], nil
 	}
 	text, err := draft.Render()
@@ -190,7 +190,7 @@ func (f *policyInitFlags) predict(ctx context.Context, draft *policies.Draft, cp
 	if err != nil {
 		return err
 	}
-	if draft.Platform == attest.TPM {
+	if draft.Platform.PolicyNamesRoot() {
 		if draft.Root, err = client.TPMRoot(); err != nil {
 			return err
 		}
@@ -208,7 +208,7 @@ func (f *policyInitFlags) pin(r *bundle.Release, draft *policies.Draft, cpus int
 	if draft.Seen != nil && !audit.Reports(*draft.Seen, draft.Measurement) {
 		return &exitError{statusNo, withHint(fmt.Errorf("the evidence is not from the guest of release %s", r.Version), "give the --cpus and --kernel that it ran with")}
 	}
-	if draft.Seen == nil && draft.Platform == attest.TPM {
+	if draft.Seen == nil && draft.Platform.PolicyNamesRoot() {
 		draft.Root, err = f.client().TPMRoot()
 	}
 	return err
@@ -241,7 +241,7 @@ func (f *policyInitFlags) trust(ctx context.Context, evidence *attest.Evidence, 
 	}
 	for _, c := range result.Checks {
 		// The policy itself refuses without a revocation list, and does not load without a TPM's root.
-		deferred := c.Name == attest.CheckCRLPresent || c.Name == attest.CheckChain && result.Platform == attest.TPM && roots == nil
+		deferred := c.Name == attest.CheckCRLPresent || c.Name == attest.CheckChain && result.Platform.PolicyNamesRoot() && roots == nil
 		if c.Undecided && !deferred {
 			return nil, withHint(fmt.Errorf("the evidence could not be authenticated, so no policy is written from it (%s)", printable.Line(c.Name+": "+c.Actual)),
 				`give --collateral a folder from "cloister collateral fetch", or let it be fetched`)

@@ -30,7 +30,7 @@ func readSimulatorRoots(cmd *cobra.Command, path string, platform attest.Platfor
 	}
 	if len(roots) == 0 || len(roots) != bytes.Count(data, []byte("-----BEGIN")) {
 		return nil, fmt.Errorf(`%s is not whole PEM certificates, as "cloister serve roots" prints them`, inputName(path))
-	} else if platform == attest.TPM && len(roots) > 1 {
+	} else if platform.PolicyNamesRoot() && len(roots) > 1 {
 		return nil, errors.New(`a runner has one root for its TPMs, which "cloister serve roots --platform tpm" prints`)
 	}
 	return roots, nil

@@ -21,9 +21,6 @@ import (
 	"github.com/cloister/cloister/launcher/host/remote"
 )
 
-// plainPlatforms have no TEE.
-var plainPlatforms = []attest.Platform{attest.SimSNP, attest.SimTDX, attest.TPM}
-
 // runnerFlags say how a runner starts VMs. "run" has the same, for its own.
 type runnerFlags struct {
 	vmm, accel string
@@ -106,7 +103,7 @@ func (f *serveRunnerFlags) offered(local *host.Local) (platforms []attest.Platfo
 		return nil, withHint(launcher.ErrNoPlatform, `--simulate offers plain VMs, which hide nothing from this machine; "cloister doctor" says what it lacks`)
 	}
 	if f.simulate {
-		platforms = append(platforms, plainPlatforms...)
+		platforms = append(platforms, attest.Platforms().Plain()...)
 	}
 	return platforms, local.Check(host.Spec{Platform: platforms[0]})
 }

@@ -221,7 +221,7 @@ remote runner's. A policy, a broker or an auditor needs them to accept that runn
 		Args:    cobra.NoArgs,
 	}
 	f.addAddress(cmd.Flags())
-	name := cmd.Flags().String("platform", string(attest.SimSNP), "the `PLATFORM`: sim-snp, sim-tdx or tpm")
+	name := cmd.Flags().String("platform", string(attest.DefaultSimulation), "the `PLATFORM`: "+attest.Platforms().Plain().String())
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		client := newClient()
 		platform, err := namedPlatform(*name, false)

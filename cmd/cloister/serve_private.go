@@ -130,7 +130,7 @@ func servePrivateCommand() *cobra.Command {
 			ctx, stop := untilSignal(cmd.Context())
 			defer stop()
 			return privateRunner(dirs, args[0]).Serve(ctx, remote.Options{
-				Runner: local, Platforms: slices.Concat(plainPlatforms, []attest.Platform{attest.SNP, attest.TDX}), Simulator: local.SimulatorDir, Logger: serverLog(),
+				Runner: local, Platforms: attest.Platforms(), Simulator: local.SimulatorDir, Logger: serverLog(),
 				Holder: thisProgram([]string{holdName}, dirs, cmd.Flags(), "--for-private="+args[0], "--"),
 			})
 		},

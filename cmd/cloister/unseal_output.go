@@ -16,7 +16,6 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/collateral"
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/attest/shared/printable"
@@ -203,11 +202,11 @@ func (f *unsealFlags) ownBroker() (audit.Broker, bool) {
 
 // localPolicy is the baseline, unless a TPM made the receipt: only a policy can name its root.
 func localPolicy(envelope []byte, bundles []audit.Guest) *policies.Policy {
-	if s, e, err := audit.Inspect(envelope, nil); err == nil && e.Platform() == attest.TPM {
+	if s, e, err := audit.Inspect(envelope, nil); err == nil && e.Platform().PolicyNamesRoot() {
 		for _, guest := range bundles {
-			if m, err := guest(string(attest.TPM), s.Manifest.Limits.CPUs); err == nil && audit.Reports(e.Claims(), m) {
+			if m, err := guest(string(e.Platform()), s.Manifest.Limits.CPUs); err == nil && audit.Reports(e.Claims(), m) {
 				if root, err := newClient().TPMRoot(); err == nil {
-					policy, _ := policies.Pin(attest.TPM, m, root) // nil refuses
+					policy, _ := policies.Pin(e.Platform(), m, root) // nil refuses
 					return policy
 				}
 			}

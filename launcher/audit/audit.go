@@ -166,7 +166,7 @@ func open(envelope []byte) (a *audit, err error) {
 		return nil, err
 	}
 	a.digest = manifest.Digest(a.receipt.Manifest)
-	if a.evidence, err = attest.Parse(a.receipt.Evidence); err != nil {
+	if a.evidence, err = attest.Decode(a.receipt.Evidence); err != nil {
 		return nil, fmt.Errorf("its evidence: %w", err)
 	}
 	const maxCollateral = 64

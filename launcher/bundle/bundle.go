@@ -11,8 +11,8 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
-	"strings"
 
+	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/measure"
 	"github.com/cloister/cloister/launcher/image"
 )
@@ -29,7 +29,7 @@ type Options struct {
 	// else Stock. Only Setup compiles a slim kernel, and needs a user namespace to.
 	Kernel string
 
-	// Platform, if it is "snp", "tdx" or "tpm", has its firmware fetched too.
+	// Platform, unless it is simulated, has its firmware fetched too.
 	Platform string
 	// Firmware is the path of that firmware, or of its Debian package, for when
 	// the mirror has dropped it. Like any other copy it must have the known hash.
@@ -140,7 +140,7 @@ func newBundle(dir string, l lock) *Bundle {
 // in Options. Measuring the result reads the files as they are now.
 func (b *Bundle) Boot(platform string, cpus int) measure.Boot {
 	boot := measure.Boot{Kernel: b.Kernel, Initrd: b.Initrd, Cmdline: cmdline(platform), CPUs: cpus}
-	if strings.HasPrefix(platform, "sim-") {
+	if attest.Platform(platform).Simulated() {
 		boot.Firmware = b.Firmware
 	} else if b.ovmf != nil && b.ovmf.platform == platform {
 		boot.Firmware = b.ovmf.path

@@ -17,6 +17,7 @@ import (
 	"github.com/klauspost/compress/zstd"
 
 	"github.com/cloister/cloister/attest"
+	"github.com/cloister/cloister/attest/measure"
 	"github.com/cloister/cloister/launcher/bundle/internal/debian"
 )
 
@@ -95,14 +96,17 @@ func publishRelease(ctx context.Context, dir string, r releaseRecord, stores ...
 
 // references also puts each platform's firmware in the cache.
 func (s *store) references(ctx context.Context, b *Bundle) (list []reference, err error) {
-	for _, platform := range append(slices.Sorted(maps.Keys(s.recipe.PlatformFirmware)), string(attest.SimSNP), string(attest.SimTDX)) {
+	for _, platform := range attest.Platforms().Names() {
+		if _, pinned := s.recipe.PlatformFirmware[platform]; !pinned && !attest.Platform(platform).Simulated() {
+			continue
+		}
 		outer := s.outer()
 		outer.Platform = platform
 		if b.ovmf, err = outer.firmware(ctx); err != nil {
 			return nil, err
 		}
 		first, last := 0, 0
-		if platform == string(attest.SNP) || platform == string(attest.SimSNP) {
+		if measure.Covers(attest.Platform(platform)).CPUs {
 			first, last = 1, referenceCPUs
 		}
 		for cpus := first; cpus <= last; cpus++ {

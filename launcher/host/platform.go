@@ -13,7 +13,7 @@ import (
 
 // Hardware returns the confidential platform that this machine can launch, or "".
 func Hardware() attest.Platform {
-	for _, platform := range []attest.Platform{attest.SNP, attest.TDX} {
+	for _, platform := range attest.Platforms().Confidential() {
 		if doctor.Require(platform) == nil {
 			return platform
 		}
@@ -26,12 +26,12 @@ func (l *Local) checkPlatform(spec Spec) error {
 	case spec.Platform.Simulated():
 		return nil
 	case spec.Fault != "":
-		return fmt.Errorf("a fault can be rehearsed only on a simulated platform, which %s is not", spec.Platform)
-	case spec.Platform == attest.TPM:
+		return fmt.Errorf("a fault can be injected only on a simulated platform, which %s is not", spec.Platform)
+	case vmm.Platforms[spec.Platform].SoftwareTPM:
 		_, err := swtpm.Find()
 		return err
 	case !spec.Platform.Confidential():
-		return fmt.Errorf("there is no platform %q: choose snp, tdx, tpm, sim-snp or sim-tdx", spec.Platform)
+		return spec.Platform.Check()
 	case l.Accel == vmm.TCG:
 		return fmt.Errorf("%s cannot be emulated: it needs kvm", spec.Platform)
 	}

@@ -8,14 +8,13 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/measure"
 	"github.com/cloister/cloister/attest/sim"
 	"github.com/cloister/cloister/launcher/host/internal/vmm"
 )
 
 // A Fault makes the simulator give the evidence that a bad host or guest would,
-// so that users can rehearse a refusal. The verifier is not told of it.
+// so that users can test a refusal. The verifier is not told of it.
 type Fault string
 
 // The faults.
@@ -36,14 +35,6 @@ func (f Fault) check() error {
 	return nil
 }
 
-var simulated = map[attest.Platform]struct {
-	measure     func(measure.Boot) (measure.Measurement, error)
-	signatureAt int // in the evidence
-}{
-	attest.SimSNP: {measure.SimulatedSNP, 0x2a0},
-	attest.SimTDX: {measure.SimulatedTDX, 48 + 584 + 4},
-}
-
 // A simulator plays the secure processor of one VM.
 type simulator struct {
 	authority *sim.Authority
@@ -61,7 +52,7 @@ func background[T any](f func() (T, error)) func() (T, error) {
 // startMeasuring measures the very files that the VMM is given, while it boots them.
 func startMeasuring(c vmm.Config) func() (measure.Measurement, error) {
 	return background(func() (measure.Measurement, error) {
-		return simulated[c.Platform].measure(measure.Boot{Firmware: c.Firmware, Kernel: c.Kernel, Initrd: c.Initrd, Cmdline: c.Cmdline, CPUs: c.CPUs})
+		return measure.For(string(c.Platform), measure.Boot{Firmware: c.Firmware, Kernel: c.Kernel, Initrd: c.Initrd, Cmdline: c.Cmdline, CPUs: c.CPUs})
 	})
 }
 
@@ -78,7 +69,7 @@ func newSimulator(spec Spec, authority func() (*sim.Authority, error), measured 
 	}
 	s := &simulator{fault: spec.Fault, guest: sim.Guest{
 		Platform: spec.Platform, Measurement: m.Digest, RTMRs: m.RTMRs, HostData: spec.Manifest[:],
-		Debug: spec.Fault == FaultDebug, OldTCB: spec.Fault == FaultOldTCB,
+		Debug: spec.Fault == FaultDebug, OldTCB: spec.Fault == FaultOldTCB, BadSignature: spec.Fault == FaultSignature,
 	}}
 	s.authority, err = authority()
 	return s, err
@@ -95,9 +86,6 @@ func (s *simulator) answer(conn net.Conn) error {
 	evidence, err := s.authority.Attest(s.guest, reportData)
 	if err != nil {
 		return err
-	}
-	if s.fault == FaultSignature {
-		evidence[simulated[s.guest.Platform].signatureAt+8] ^= 1
 	}
 	_, err = conn.Write(evidence)
 	return err

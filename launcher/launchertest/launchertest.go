@@ -11,6 +11,7 @@
 package launchertest
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -127,13 +128,7 @@ func simulated(job launcher.Job) attest.Platform {
 			}
 		}
 	}
-	switch platform {
-	case "", attest.SNP:
-		return attest.SimSNP
-	case attest.TDX:
-		return attest.SimTDX
-	}
-	return platform
+	return cmp.Or(platform.Simulation(), attest.DefaultSimulation)
 }
 
 func tee(ours, theirs io.Writer) io.Writer {

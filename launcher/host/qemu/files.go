@@ -6,7 +6,6 @@ import (
 	"os"
 	"os/exec"
 
-	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/shared/atomicfile"
 	"github.com/cloister/cloister/launcher/host/internal/jail"
 	"github.com/cloister/cloister/launcher/host/internal/vmm"
@@ -25,10 +24,8 @@ func cellFor(c vmm.Config) jail.Cell {
 	if c.Accel == vmm.KVM {
 		cell.Devices = []string{vmm.KVMDevice}
 	}
-	if c.Platform == attest.SNP {
-		cell.Devices = append(cell.Devices, vmm.SEVDevice)
-	}
-	if c.Platform == attest.TDX {
+	p := vmm.Platforms[c.Platform]
+	if cell.Devices = append(cell.Devices, p.Devices...); p.QuoteService {
 		cell.Socket = vmm.QuoteSocket()
 	}
 	return cell

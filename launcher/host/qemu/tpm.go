@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 
-	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/sim"
 	"github.com/cloister/cloister/launcher/host/internal/swtpm"
 	"github.com/cloister/cloister/launcher/host/internal/vmm"
@@ -12,7 +11,7 @@ import (
 
 // addTPM starts a TPM and attaches it to cmd, if the platform has one.
 func addTPM(ctx context.Context, cmd *command, c vmm.Config) (*swtpm.TPM, error) {
-	if c.Platform != attest.TPM {
+	if !vmm.Platforms[c.Platform].SoftwareTPM {
 		return nil, nil
 	}
 	maker, err := sim.OpenTPMMaker(c.TPMMakerDir)

@@ -141,7 +141,7 @@ func Roots(dir string, platform attest.Platform) ([]*x509.Certificate, error) {
 			return nil, err
 		}
 		return authority.Roots(), nil
-	case platform == attest.TPM:
+	case platform.PolicyNamesRoot():
 		maker, err := sim.OpenTPMMaker(dir)
 		if err != nil {
 			return nil, err

@@ -40,7 +40,7 @@ func (h Home) Export(dir string, simulate bool) error {
 	}
 	sources, simulator := []string{h.path(identityFile), h.path(tenantsFile)}, h.path("simulator")
 	if _, err := os.Stat(simulator); simulate || err == nil {
-		for _, platform := range []attest.Platform{attest.SimSNP, attest.TPM} {
+		for _, platform := range attest.Platforms().Plain() {
 			if _, err := Roots(simulator, platform); err != nil {
 				return err
 			}

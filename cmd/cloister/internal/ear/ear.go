@@ -129,7 +129,7 @@ func trust(v policies.Verdict) vector {
 	}
 	if v.Claims.Debug {
 		t.RuntimeOpaque = contraindicated
-	} else if v.Platform != attest.TPM && v.Accepted {
+	} else if v.Platform.Hardware().Confidential() && v.Accepted {
 		t.RuntimeOpaque = approved
 	}
 	return t

@@ -15,6 +15,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/keys"
 	"github.com/cloister/cloister/launcher/host/remote"
 	"github.com/cloister/cloister/policies/document"
@@ -132,8 +133,8 @@ func (f Format) read(k key, v document.Value, dir folder) (values []string) {
 // readOne reports false for a value at fault, and for a switch that is off.
 func readOne(k key, v document.Value) (string, bool) {
 	switch {
-	case k.Name == "platform" && slices.ContainsFunc([]string{"sim-snp", "sim-tdx", "tpm"}, v.Says):
-		v.Faultf("only a command line can agree to a platform that hides nothing from its host: write snp or tdx, and give --simulate or --platform")
+	case k.Name == "platform" && slices.ContainsFunc(attest.Platforms().Plain().Names(), v.Says):
+		v.Faultf("only a command line can agree to a platform that hides nothing from its host: write %s, and give --simulate or --platform", attest.Platforms().Confidential())
 		return "", false
 	case k.words != nil:
 		word := v.Word(k.words...)

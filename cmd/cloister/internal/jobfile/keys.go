@@ -6,6 +6,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/cmd/cloister/internal/flagtext"
 )
 
@@ -52,7 +53,7 @@ var allTraits = map[string]traits{
 	"approve":        {refusal: noApproval},
 	"json":           {refusal: noApproval},
 
-	"platform": {words: []string{"snp", "tdx"}},
+	"platform": {words: attest.Platforms().Confidential().Names()},
 	"kernel":   {words: []string{"stock", "slim"}, variables: []string{"CLOISTER_KERNEL"}},
 	"vmm":      {words: []string{"qemu", "firecracker"}},
 	"accel":    {words: []string{"kvm", "tcg"}},

@@ -12,18 +12,10 @@ import (
 	"github.com/cloister/cloister/policies"
 )
 
-var platformNames = map[attest.Platform]string{
-	attest.SNP:    "AMD SEV-SNP report",
-	attest.TDX:    "Intel TDX quote",
-	attest.TPM:    "TPM 2.0 quote",
-	attest.SimSNP: "SIMULATED SEV-SNP report",
-	attest.SimTDX: "SIMULATED TDX quote",
-}
-
 // Title says in one line what kind of evidence this is.
 func Title(platform attest.Platform, c attest.Claims) string {
-	title := platformNames[platform]
-	if platform != attest.TPM {
+	title := platform.Title()
+	if platform.Hardware().Confidential() { // a TPM's title has its version
 		title += fmt.Sprintf(", version %d", c.Version)
 	}
 	if c.Product != "" {

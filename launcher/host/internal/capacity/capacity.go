@@ -14,6 +14,7 @@ import (
 
 	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/launcher/host/internal/cpuid"
+	"github.com/cloister/cloister/launcher/host/internal/vmm"
 )
 
 // Unlimited is an amount of which the kernel tells no limit.
@@ -61,19 +62,16 @@ func (k Kernel) Memory() (total, available int64, err error) {
 	return total, available, nil
 }
 
-// keyNames are the misc controller's for SEV-SNP's address-space ids and TDX's key ids.
-var keyNames = map[attest.Platform]string{attest.SNP: "sev_es", attest.TDX: "tdx"}
-
 // Keys returns how many guests of a platform can exist at once, and how many more can
 // now, whoever has the others.
 func (k Kernel) Keys(platform attest.Platform) (total, free int64) {
 	total, free = Unlimited, Unlimited
-	name, needed := keyNames[platform]
-	if !needed {
+	name := vmm.Platforms[platform].KeyResource
+	if name == "" {
 		return total, free
 	}
 	// A container does not see the root's capacity. SEV-SNP has the ids from 1 to below this one.
-	if _, _, _, firstPlain := k.CPUID(0x8000001f); platform == attest.SNP && firstPlain > 1 {
+	if _, _, _, firstPlain := k.CPUID(0x8000001f); name == vmm.SEVKeys && firstPlain > 1 {
 		total = int64(firstPlain) - 1
 	}
 	for _, dir := range k.cgroups("misc") {

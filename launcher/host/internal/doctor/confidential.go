@@ -43,6 +43,8 @@ var snp = technology{
 	besides:  func(s System) []Lack { return s.device(vmm.SEVDevice, noSecureProcessor) },
 }
 
+var technologies = map[attest.Platform]technology{attest.SNP: snp, attest.TDX: tdx}
+
 var tdx = technology{
 	name: "TDX", vendor: intel, processors: "an Intel Xeon of the 4th generation (Sapphire Rapids) or later",
 	module: "kvm_intel", parameter: "tdx", boot: "kvm_intel.tdx=1 nohibernate",

@@ -15,7 +15,7 @@ import (
 const KVM = "kvm"
 
 // Capabilities lists what can be examined, the platforms first.
-var Capabilities = []string{"snp", "tdx", "tpm", "sim-snp", "sim-tdx", KVM, "vsock", "firecracker", "jailer", unprivileged, landlock, cgroup}
+var Capabilities = append(attest.Platforms().Names(), KVM, "vsock", "firecracker", "jailer", unprivileged, landlock, cgroup)
 
 // A Lack is a missing piece, what is wrong with it, and what to do.
 type Lack struct{ Piece, Problem, Cure string }
@@ -27,15 +27,15 @@ func (s System) Examine(capability string) (lacks []Lack, note string) {
 	if s.OS != "linux" {
 		return one("os", "VMs can be launched only on Linux", "use a Linux machine; this one can still verify evidence and write policies"), ""
 	}
+	switch platform := attest.Platform(capability); {
+	case platform.Confidential():
+		return s.confidential(technologies[platform]), s.hides(platform)
+	case platform.Simulated():
+		return s.qemu(vmm.Version{}, ""), "simulated; hides nothing from this host"
+	case vmm.Platforms[platform].SoftwareTPM:
+		return append(s.qemu(vmm.Version{}, ""), s.swtpm()...), "measured boot; hides nothing from this host"
+	}
 	switch capability {
-	case "snp":
-		lacks, note = s.confidential(snp), s.hides(attest.SNP)
-	case "tdx":
-		lacks, note = s.confidential(tdx), s.hides(attest.TDX)
-	case "tpm":
-		lacks, note = append(s.qemu(vmm.Version{}, ""), s.swtpm()...), "measured boot; hides nothing from this host"
-	case "sim-snp", "sim-tdx":
-		lacks, note = s.qemu(vmm.Version{}, ""), "simulated; hides nothing from this host"
 	case KVM:
 		if lacks, note = s.kvm(), "has booted a guest"; s.Seen == "" {
 			note = "not yet tried; the next run finds out whether it boots a guest"
@@ -59,7 +59,7 @@ func (s System) Examine(capability string) (lacks []Lack, note string) {
 
 // Require reports what this machine lacks for a platform that needs hardware.
 func Require(platform attest.Platform) error {
-	if platform != attest.SNP && platform != attest.TDX {
+	if !platform.Confidential() {
 		return nil
 	}
 	return ThisMachine().Require(string(platform))

@@ -1,7 +1,7 @@
 version: "2"
 run:
   timeout: 10m
-  build-tags: [integration, kvm, soak]
+  build-tags: [integration, kvm, slow, soak]
   allow-serial-runners: true
 linters:
   default: standard

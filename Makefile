@@ -6,7 +6,7 @@ LINT_VERSION = 2.12.2
 # Debian and Ubuntu packages.
 RUN_PACKAGES = ca-certificates qemu-system-x86
 TEST_PACKAGES = $(RUN_PACKAGES) age bubblewrap cpio cryptsetup-bin e2fsprogs erofs-utils gcc golang-github-containers-common libc-bin libc6-dev openssh-client \
-	openssl patch postgresql python3 python3-cryptography python3-jwt python3-seccomp skopeo spin swtpm tpm2-tools xz-utils
+	openssl patch postgresql python3 python3-cryptography python3-jwt python3-seccomp skopeo swtpm tpm2-tools xz-utils
 
 # Debian keeps veritysetup and ldconfig off an ordinary user's PATH.
 export PATH := $(PATH):/usr/sbin:/sbin
@@ -15,7 +15,7 @@ export PATH := $(PATH):/usr/sbin:/sbin
 export CGO_ENABLED = 0
 export GOFLAGS += -trimpath
 
-.PHONY: build dist pins demo test test-integration test-hardware test-kvm test-race test-removals soak fuzz bench lint clean
+.PHONY: build dist pins demo test test-integration test-hardware test-kvm test-slow test-failures test-race test-removals soak fuzz bench lint clean
 
 # The program is told its agent's digest, and so refuses any other.
 build:
@@ -69,6 +69,14 @@ test-kvm:
 	@test/install.sh $(RUN_PACKAGES) busybox cpio xz-utils
 	go test -v -count=1 -timeout 60m -tags kvm -run '^TestKVM$$' ./test
 
+# What takes too long for every change. Run it before you call a piece of work done.
+test-slow: test-failures test-removals test-race
+
+# Kills and stalls each party at each step, and checks the model of the exchange.
+test-failures:
+	@test/install.sh $(TEST_PACKAGES) spin
+	go test -count=1 -timeout 30m -tags slow -run '^Test(AKillAtEveryPhase|AStall|TheModelOfTheExchange)$$' ./test
+
 # The suite under the race detector.
 test-race: export CGO_ENABLED = 1
 test-race:
@@ -81,7 +89,7 @@ test-removals:
 	@test/install.sh $(TEST_PACKAGES)
 	go test -v -count=1 -timeout 90m -run '^TestRemovals$$' ./test -remove
 
-# 1,000 runs, 20 at a time; damage to each cached file; and wrong clocks.
+# Runs for 15 minutes, 20 at a time; damage to each cached file; and wrong clocks.
 soak:
 	@test/install.sh $(RUN_PACKAGES)
 	go test -v -count=1 -timeout 120m -tags soak -run '^TestSoak' ./test

@@ -1,3 +1,5 @@
+//go:build slow || soak
+
 package test
 
 import (
@@ -213,9 +215,4 @@ func TestAKillAtEveryPhase(t *testing.T) {
 	if n := bytes.Count(log, []byte(`"action":"release","outcome":"ok"`)); n != released {
 		t.Errorf("%d releases are logged, and %d workloads ran", n, released)
 	}
-}
-
-// processesWith lists those that have a file below dir mapped or in their arguments.
-func processesWith(dir string) []int {
-	return processes(func(pid int) bool { return strings.Contains(procFile(pid, "cmdline")+procFile(pid, "maps"), dir) })
 }

@@ -268,3 +268,8 @@ func TestDataIsStreamed(t *testing.T) {
 		t.Errorf("cloister held %d MiB while %d MiB passed through", peak>>20, size>>20)
 	}
 }
+
+// processesWith lists those that have a file below dir mapped or in their arguments.
+func processesWith(dir string) []int {
+	return processes(func(pid int) bool { return strings.Contains(procFile(pid, "cmdline")+procFile(pid, "maps"), dir) })
+}

@@ -27,7 +27,7 @@ import (
 	"github.com/cloister/cloister/launcher/host/remote"
 )
 
-var soakRuns = flag.Int("runs", 1000, "how many jobs TestSoak runs")
+var soakTime = flag.Duration("for", 15*time.Minute, "how long TestSoak runs jobs")
 
 const soakWidth, soakRounds = 20, 5
 
@@ -107,8 +107,14 @@ func TestSoak(t *testing.T) {
 	for round := range soakRounds {
 		var jobs errgroup.Group
 		jobs.SetLimit(soakWidth)
-		for range *soakRuns / soakRounds {
-			jobs.Go(one)
+		for end := time.Now().Add(*soakTime / soakRounds); time.Now().Before(end); {
+			jobs.Go(func() error {
+				// One failure does not end the soak, so that it shows how often they come.
+				if err := one(); err != nil {
+					t.Error(err)
+				}
+				return nil
+			})
 		}
 		check(t, jobs.Wait())
 		if last = holdingsAtRest(t); round == 0 {

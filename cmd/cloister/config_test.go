@@ -177,7 +177,7 @@ func TestFaultsOfAJobFile(t *testing.T) {
 		"platform: 'SIM-TDX'":   "platform: only a command line can agree",
 		"platform: tpm":         "platform: only a command line can agree",
 		"from: 0123":            "from: a checkpoint brings settings of its own",
-		"simulate-fault: debug": "simulate-fault: a fault is rehearsed from the command line",
+		"simulate-fault: debug": "simulate-fault: a fault is injected from the command line",
 		"config: other.yaml":    "config: one job file cannot name another",
 
 		"secret: salt=hunter2":               "secret: a job file holds no secret's value",

@@ -45,7 +45,7 @@ const (
 var allTraits = map[string]traits{
 	"config":         {refusal: "one job file cannot name another"},
 	"simulate":       {refusal: noConsent},
-	"simulate-fault": {refusal: "a fault is rehearsed from the command line: remove this, and give --simulate-fault"},
+	"simulate-fault": {refusal: "a fault is injected from the command line: remove this, and give --simulate-fault"},
 	"from":           {refusal: noCheckpoint},
 	"older":          {refusal: noCheckpoint},
 	"files-only":     {refusal: noCheckpoint},

@@ -118,27 +118,27 @@ func TestRequestsThatAreGivenUpHoldNothing(t *testing.T) {
 	wantCause(t, "the first collection", collecting(), "had stalled")
 }
 
-// A user runs commands on the sandboxes that it keeps on one runner.
-type user struct {
+// A sandboxUser runs commands on the sandboxes that it keeps on one runner.
+type sandboxUser struct {
 	t      *testing.T
 	runner *runnerProcess
 	home   string
 }
 
-func (o user) command(args ...string) (*exec.Cmd, *transcript) {
+func (o sandboxUser) command(args ...string) (*exec.Cmd, *transcript) {
 	cmd, said := runCommand(o.t), new(transcript)
 	cmd.Args, cmd.Stdout, cmd.Stderr = append(cmd.Args[:1], args...), said, said
 	cmd.Env, cmd.Dir = append(cmd.Env, "CLOISTER_HOME="+o.home), o.t.TempDir()
 	return cmd, said
 }
 
-func (o user) start(args ...string) (*exec.Cmd, *transcript) {
+func (o sandboxUser) start(args ...string) (*exec.Cmd, *transcript) {
 	cmd, said := o.command(args...)
 	check(o.t, cmd.Start())
 	return cmd, said
 }
 
-func (o user) want(status int, text string, args ...string) {
+func (o sandboxUser) want(status int, text string, args ...string) {
 	o.t.Helper()
 	cmd, said := o.command(args...)
 	if _ = cmd.Run(); cmd.ProcessState.ExitCode() != status || !strings.Contains(said.String(), text) {
@@ -146,7 +146,7 @@ func (o user) want(status int, text string, args ...string) {
 	}
 }
 
-func (o user) create(args ...string) string {
+func (o sandboxUser) create(args ...string) string {
 	cmd, said := o.command(append([]string{"sandbox", "create", "--simulate", "--kernel", "stock", "--host", o.runner.address, "--host-token-file", o.runner.config}, args...)...)
 	cmd.Stdout = nil
 	out, err := cmd.Output()
@@ -177,7 +177,7 @@ func TestASandboxWhoseDiskFailsSaysSo(t *testing.T) {
 func TestClientsOfARunnerComeAndGo(t *testing.T) {
 	needVM(t)
 	t.Parallel()
-	o := user{t, startRunner(t, "--grace", "10m"), ownHome(t, filepath.Join(t.TempDir(), "home"))}
+	o := sandboxUser{t, startRunner(t, "--grace", "10m"), ownHome(t, filepath.Join(t.TempDir(), "home"))}
 	id := o.create()
 
 	t.Log("many clients are served at once, and their commands end when they are killed")

@@ -41,9 +41,9 @@ func TestEachStopOfAGuestIsNamed(t *testing.T) {
 	local := &host.Local{Accel: "tcg", CacheDir: t.TempDir(), SimulatorDir: client.Dirs.Simulator()}
 
 	t.Run("a pause during the boot", func(t *testing.T) {
-		wrapQEMU(t, `printf 'KVM: entry failed\033[2J\nRAX=000000005ec2e75e\n' >&2; exec "$qemu" "$@" -S`)
+		wrapQEMU(t, `printf 'KVM: entry failed\nRAX=000000005ec2e75e\n' >&2; exec "$qemu" "$@" -S`)
 		_, err := local.Launch(t.Context(), spec)
-		wantMatch(t, err, `^QEMU paused the guest \(run state prelaunch, instruction pointer 0xfff0\); QEMU said: KVM: entry failed\\x1b\[2J$`)
+		wantMatch(t, err, `^QEMU paused the guest \(run state prelaunch, instruction pointer 0xfff0\); QEMU said: KVM: entry failed$`)
 	})
 
 	t.Run("a triple fault", func(t *testing.T) {

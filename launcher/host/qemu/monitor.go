@@ -50,7 +50,7 @@ func addMonitor(cmd *command) (*monitor, error) {
 	if err != nil {
 		return nil, err
 	}
-	cmd.add("-chardev", fmt.Sprintf("socket,id=monitor,fd=%d", cmd.pass(theirs)), "-mon", "chardev=monitor,mode=control")
+	cmd.add("-chardev", fmt.Sprintf("socket,id=monitor,fd=%d", cmd.pass(theirs)), "-qmp", "chardev:monitor") // QEMU 11.1 warns of -mon
 	cmd.add("-no-shutdown")
 	m := &monitor{conn: conn, answers: make(chan message, 1), changed: make(chan struct{}, 1), closed: make(chan struct{})}
 	m.ready = sync.OnceValue(func() error {
@@ -79,7 +79,7 @@ func (m *monitor) read() {
 		case "SHUTDOWN", "GUEST_PANICKED":
 			m.mu.Lock()
 			if m.reason == "" {
-				m.reason = vmm.Printable(fmt.Sprintf("%.200s", got.Data.Reason+string(got.Data.Info)))
+				m.reason = fmt.Sprintf("%.200s", got.Data.Reason+string(got.Data.Info))
 			}
 			m.mu.Unlock()
 		}
@@ -122,7 +122,7 @@ func (m *monitor) exchange(command string, file *os.File) (_ json.RawMessage, er
 	select {
 	case got := <-m.answers:
 		if got.Error != nil {
-			return nil, fmt.Errorf("QEMU's monitor: %.500s", vmm.Printable(got.Error.Desc))
+			return nil, fmt.Errorf("QEMU's monitor: %.500s", got.Error.Desc)
 		}
 		return got.Return, nil
 	case <-m.closed:
@@ -137,7 +137,7 @@ func (m *monitor) status(query string) (string, error) {
 	if err == nil {
 		err = json.Unmarshal(raw, &answer)
 	}
-	return vmm.Printable(fmt.Sprintf("%.32s", answer.Status)), err
+	return fmt.Sprintf("%.32s", answer.Status), err
 }
 
 // leave returns the guest's run state, once that is other than state.

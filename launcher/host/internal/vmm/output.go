@@ -2,10 +2,8 @@ package vmm
 
 import (
 	"regexp"
-	"strconv"
 	"strings"
 	"sync"
-	"unicode"
 )
 
 const (
@@ -47,22 +45,9 @@ func (t *tail) String() string {
 	var kept strings.Builder
 	for line := range strings.Lines(text) {
 		if strings.TrimSpace(line) != "" && !registerLine().MatchString(line) {
-			kept.WriteString(Printable(line))
+			kept.WriteString(line)
 		}
 	}
 	text = kept.String()
 	return strings.TrimSpace(strings.ToValidUTF8(text[max(0, len(text)-shownOutput):], ""))
-}
-
-// Printable spells out every character but newline that could steer a terminal.
-func Printable(text string) string {
-	var b strings.Builder
-	for _, r := range text {
-		if r == '\n' || unicode.IsGraphic(r) {
-			b.WriteRune(r)
-		} else {
-			b.WriteString(strings.Trim(strconv.QuoteRuneToASCII(r), "'"))
-		}
-	}
-	return b.String()
 }

@@ -94,7 +94,7 @@ func (p *Process) Kill() {
 	})
 }
 
-// Output returns the last that the process has printed, as plain text.
+// Output returns the last that the process has printed. It may have a terminal's escapes.
 func (p *Process) Output() string { return p.output.String() }
 
 // WithOutput adds Output to err, if there is any.

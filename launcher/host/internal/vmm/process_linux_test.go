@@ -49,7 +49,7 @@ func TestACgroupTellsOfALackOfMemory(t *testing.T) {
 	}
 }
 
-func TestOutputHasNoRegistersAndNoEscapes(t *testing.T) {
+func TestOutputHasNoRegisters(t *testing.T) {
 	const dump = `KVM internal error. Suberror: 1
 extra data[0]: 0x000000005ec2e75e
 emulation failure
@@ -61,10 +61,10 @@ Opmask00=000000005ec2e75e
 XMM00=000000005ec2e75e 0000000000000000
 Code=5e c2 e7 5e <0f> 0b
 `
-	const want = "KVM internal error. Suberror: 1\nemulation failure\n" + `\x1b[2Jat gpa=0xfee00000\r`
+	const want = "KVM internal error. Suberror: 1\nemulation failure\nat gpa=0xfee00000"
 	for _, before := range []string{"", strings.Repeat("RAX=000000005ec2e75e RBX=000000005ec2e75e\n", 1000)} {
 		var output tail
-		_, _ = fmt.Fprint(&output, before, dump, "\x1b[2Jat gpa=0xfee00000\r")
+		_, _ = fmt.Fprint(&output, before, dump, "at gpa=0xfee00000\r")
 		if got := output.String(); got != want {
 			t.Errorf("got %q, want %q", got, want)
 		}

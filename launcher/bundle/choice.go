@@ -47,10 +47,12 @@ func (s *store) removeNote(source Source) error {
 
 // wanted returns the plan of the bundle that this machine is to use: its choice, or else the pinned one.
 func (s *store) wanted() (lock, error) {
-	l, err := readLock(s.notePath(Chosen))
-	if _, statErr := os.Lstat(s.notePath(Chosen)); err != nil && statErr != nil {
+	// If the cache itself cannot be opened, the build names the cure.
+	if note, _ := os.Lstat(s.notePath(Chosen)); note == nil {
 		return s.pinned(), nil
-	} else if err != nil {
+	}
+	l, err := readLock(s.notePath(Chosen))
+	if err != nil {
 		return l, fmt.Errorf("cannot tell which packages were chosen: %w: choose again with \"%s --pinned\" or --update", err, s.pinned().Packages.setupCommand())
 	}
 	return l, nil

@@ -29,7 +29,7 @@ func BenchmarkResponse(b *testing.B) {
 					})
 					before := used()
 					for b.Loop() {
-						response := must(client.Get("https://" + host))
+						response := must(client.Get("https://" + host)) //nolint:bodyclose // it is closed, which must hides from the linter
 						must(io.CopyN(io.Discard, response.Body, int64(size)))
 						_ = response.Body.Close()
 					}

@@ -62,12 +62,13 @@ func play(t *testing.T, s script, client, server end, host, key string) (seen []
 				_ = secure.CloseWrite()
 				seen = append(seen, step+": the alert, after "+finish(to))
 			}
-			if text == resetNow {
+			switch text {
+			case resetNow:
 				reset(from.tcp)
 				closed[to] = true
-			} else if text == halfClose {
+			case halfClose:
 				_ = from.tcp.CloseWrite()
-			} else {
+			default:
 				_, closed[to] = from.tcp.Close(), true
 			}
 			// Below TLS, an alert that was not sent would show as bytes.

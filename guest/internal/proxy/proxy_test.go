@@ -185,7 +185,7 @@ func TestGRPCIsNoWayAroundTheMask(t *testing.T) {
 	} {
 		r := must(http.NewRequest(http.MethodPost, "https://example.com/?"+query, nil))
 		r.Header = http.Header{"Content-Type": {"application/grpc"}, "Grpc-Accept-Encoding": {"gzip"}}
-		response := must(client.Do(r))
+		response := must(client.Do(r)) //nolint:bodyclose // it is closed, which must hides from the linter
 		if got := must(io.ReadAll(response.Body)); !strings.HasSuffix(string(got), want) {
 			t.Errorf("%s: got %q", query, got)
 		}
@@ -207,7 +207,7 @@ func TestGRPCWithACredential(t *testing.T) {
 		w.Header().Set(http.TrailerPrefix+"Grpc-Status", "0")
 	})
 	body, send := io.Pipe()
-	response := must(client.Post("https://example.com/Chat", "application/grpc+proto", body))
+	response := must(client.Post("https://example.com/Chat", "application/grpc+proto", body)) //nolint:bodyclose // it is closed, which must hides from the linter
 	defer func() { _ = response.Body.Close() }()
 	for _, word := range []string{"a", "b"} {
 		must(io.WriteString(send, word))
@@ -226,12 +226,12 @@ func TestStreamsAreMaskedApart(t *testing.T) {
 	client, _ := start(t, true, func(w http.ResponseWriter, r *http.Request) {
 		_, _ = io.WriteString(w, strings.Repeat(r.URL.Path+secret, 50_000))
 	})
-	_ = must(client.Head("https://example.com")).Body.Close()
+	_ = must(client.Head("https://example.com")).Body.Close() //nolint:bodyclose // it is closed, which must hides from the linter
 	var all sync.WaitGroup
 	for i := range 8 {
 		all.Go(func() {
 			path := fmt.Sprint("/", i)
-			response := must(client.Get("https://example.com" + path))
+			response := must(client.Get("https://example.com" + path)) //nolint:bodyclose // it is closed, which must hides from the linter
 			if got := must(io.ReadAll(response.Body)); string(got) != strings.Repeat(path+"**************", 50_000) {
 				t.Errorf("%s has %d bytes, and starts %.50q", path, len(got), got)
 			}

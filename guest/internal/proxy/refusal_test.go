@@ -170,7 +170,7 @@ func TestHTTP2GoesOnAfterARefusal(t *testing.T) {
 			} else if i%3 == 1 && host == "example.com" {
 				r.URL.Path, want = "/gzip", "cloister: denied: read an encoded"
 			}
-			response := must(client.Do(r))
+			response := must(client.Do(r)) //nolint:bodyclose // it is closed, which must hides from the linter
 			if body := must(io.ReadAll(response.Body)); !strings.HasPrefix(string(body), want) || len(body) == len(large) && response.Header.Get("Echo") != r.Header.Get("Note") {
 				t.Fatalf("%s, request %d: %v %.200s", host, i, response.Header, body)
 			}

@@ -61,7 +61,7 @@ func TestIdleConnectionsMakeRoom(t *testing.T) {
 	client.Transport.(*http.Transport).MaxIdleConnsPerHost = together
 	var all sync.WaitGroup
 	for range together {
-		all.Go(func() { _ = must(client.Get("https://example.com")).Body.Close() })
+		all.Go(func() { _ = must(client.Get("https://example.com")).Body.Close() }) //nolint:bodyclose // it is closed, which must hides from the linter
 	}
 	all.Wait()
 	if seen := everything(t, client, "https://www.example.com"); !strings.Contains(seen, "200 OK") {

@@ -15,7 +15,6 @@ func (c *Client) follow(ctx context.Context, id string, job Job, r *Result) erro
 	stdout, stderr := &resumedWriter{to: job.Stdout}, &resumedWriter{to: job.Stderr}
 	var lost error
 	for {
-		job.Stdout, job.Stderr = stdout.fromStart(), stderr.fromStart()
 		vg, err := c.reopen(ctx, id, false, job, r)
 		if err != nil {
 			// The first error has the cause, unless there is now a guest that is not the run's.
@@ -24,7 +23,10 @@ func (c *Client) follow(ctx context.Context, id string, job Job, r *Result) erro
 			}
 			return err
 		}
+		// The other steps need the streams themselves, to ask whether one is a file or a terminal.
+		vg.job.Stdout, vg.job.Stderr = stdout.fromStart(), stderr.fromStart()
 		exit, err := vg.execute(ctx, r)
+		vg.job.Stdout, vg.job.Stderr = job.Stdout, job.Stderr
 		if err == nil {
 			return vg.close(ctx, vg.account(ctx, exit, r))
 		}

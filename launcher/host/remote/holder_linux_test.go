@@ -150,6 +150,31 @@ func TestKeptVMsEndWithNoServer(t *testing.T) {
 	}
 }
 
+// A record stays for as long as a full disk keeps its usage from being saved.
+func TestTheRecordOfAnEndedVMHidesNoOtherWithItsID(t *testing.T) {
+	t.Parallel()
+	first := newSite(t, withHolders)
+	c := first.client()
+	id := keepNew(t, c, time.Hour)
+	first.halt()
+	all, err := first.home.holders().list()
+	check(t, err)
+	r, err := all[0].read()
+	check(t, err)
+	r.End = &heldEnd{Reason: errExpired.word}
+	for _, digit := range []string{"0", "f"} { // one is adopted before it, and one after
+		check(t, writeJSON(first.home.holders().path(strings.Repeat(digit, 16)).record(), r))
+	}
+	second := first.again()
+	eventually(t, "both have ended", func() bool { return second.counts(`vms_ended_total{reason="expired"} 2`) })
+	if err := c.Remove(t.Context(), id); err != nil {
+		t.Errorf("the VM that runs gives %v", err)
+	}
+	if left, _ := second.holders.list(); len(left) > 0 {
+		t.Errorf("left behind: %v", left)
+	}
+}
+
 func TestAHolderEndsWithItsFolder(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, withHolders)

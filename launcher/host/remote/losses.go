@@ -34,18 +34,22 @@ func (s *Server) noteLoss(t *Tenant, v *vm, why *ending) {
 	s.mu.Lock()
 	kept, id := v.kept, v.id
 	s.mu.Unlock()
-	cause := why.sentence
-	if stop := host.Stopped(v.guest); why == errHalted && stop != nil {
-		cause = stop.Reason
-	} else if why == errHalted || why == errRemoved || why == errExpired {
-		return // its owner asked for that, or was told when it would be
-	}
 	if !kept {
 		return
 	}
-	if err := s.roster.home.losses().write(s.lossName(t, id), cause); err != nil {
+	if err := s.roster.home.losses().note(s.lossName(t, id), v.guest, why); err != nil {
 		s.log.Warn("loss not recorded", "tenant", t.Name, "vm", id, "error", err.Error())
 	}
+}
+
+// note writes down why a kept guest has ended, if that is a loss.
+func (l losses) note(name string, guest host.VM, why *ending) error {
+	if stop := host.Stopped(guest); why == errHalted && stop != nil {
+		return l.write(name, stop.Reason)
+	} else if why == errHalted || why == errRemoved || why == errExpired {
+		return nil // its owner asked for that, or was told when it would be
+	}
+	return l.write(name, why.sentence)
 }
 
 func (l losses) write(name, cause string) error {
@@ -56,7 +60,7 @@ func (l losses) write(name, cause string) error {
 		oldest := slices.MinFunc(entries, func(a, b fs.DirEntry) int { return modified(a).Compare(modified(b)) })
 		_ = os.Remove(filepath.Join(string(l), oldest.Name())) // another loss may have done so
 	}
-	text := fmt.Appendf(nil, "the VM was lost at %s: %.2000s", time.Now().UTC().Format(time.RFC3339), cause)
+	text := fmt.Appendf(nil, "the VM was found lost at %s: %.2000s", time.Now().UTC().Format(time.RFC3339), cause)
 	return atomicfile.WriteFile(filepath.Join(string(l), name), text, 0o600)
 }
 

@@ -55,6 +55,25 @@ func TestAPrivateRunnerThatHasExitedStillTellsOfALoss(t *testing.T) {
 	}
 }
 
+func TestALossIsToldThatNoPrivateRunnerSaw(t *testing.T) {
+	t.Parallel()
+	p := Private{Home: Home{Dir: t.TempDir()}, Name: newID()}
+	c, err := p.Connect(t.Context(), nil)
+	check(t, errors.Join(err, p.holders().prepare()))
+	for want, end := range map[string]*heldEnd{
+		"the VMM crashed":         {Reason: errHalted.word, Failure: "the VMM crashed"},
+		errHolderStopped.sentence: {Reason: errStopped.word},
+		errHolderLost.sentence:    nil,
+		errAbsent.Error():         {Reason: errExpired.word},
+	} {
+		r := keptRecord{Version: holderVersion, TenantID: newID(), VM: newID(), End: end}
+		check(t, writeJSON(p.holders().path(newID()).record(), r))
+		if _, err := c.Find(t.Context(), r.VM); !errors.Is(err, host.ErrNotFound) || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+}
+
 func TestOnlyTheLatestLossesAreRemembered(t *testing.T) {
 	l := losses(t.TempDir())
 	for i := range maxLosses {

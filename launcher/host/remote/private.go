@@ -127,13 +127,23 @@ func (p Private) reach(ctx context.Context) (net.Conn, error) {
 		case err == nil:
 			return p.dial(ctx)
 		case nobodyListens(err):
-			// A private runner keeps no books, so nothing needs the record of a VM that has ended.
-			_, _ = os.Remove(path.socket()), os.Remove(path.record())
+			p.forget(path)
 		default:
 			failed = fmt.Errorf("start it again: %w", err)
 		}
 	}
 	return nil, cmp.Or(failed, absent)
+}
+
+// forget removes the files of a holder that has ended. A private runner keeps no books, so
+// only the cause is still needed.
+func (p Private) forget(path holderPath) {
+	if r, err := path.read(); err == nil {
+		guest := newHeldVM(path, r.Booted)
+		guest.ended(r.End)
+		_ = p.Home.losses().note(r.VM, guest, guest.ending()) // or else its owner hears only that it has ended
+	}
+	_, _ = os.Remove(path.socket()), os.Remove(path.record())
 }
 
 // Revive starts cmd, which must call Serve, unless the runner answers.

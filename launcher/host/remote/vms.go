@@ -160,13 +160,16 @@ func (s *Server) start(c caller, id string, in launchRequest) (*vm, error) {
 
 // track needs the lock, and counts v against a until life has returned.
 func (s *Server) track(a *account, v *vm, life func()) {
-	a.vms[v.id] = v
+	// The record of a VM that has ended can outlast it, and its tenant may have used the id again.
+	if a.vms[v.id] == nil || v.ctx.Err() == nil {
+		a.vms[v.id] = v
+	}
 	s.running.Go(func() {
 		life()
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		// No client is to hear that a VM which goes on is gone.
-		if v.stopTimer(); !v.left() {
+		if v.stopTimer(); !v.left() && a.vms[v.id] == v {
 			delete(a.vms, v.id)
 		}
 		close(v.gone)

@@ -95,7 +95,9 @@ func (c *companions) takeCollateral(b []byte) bool {
 func (c *companions) takeTable(b []byte) (bool, error) {
 	entries, err := snp.ParseTable(b)
 	for _, e := range entries {
-		if !c.takePEM(e.Data) && !c.takeDER(e.Data) {
+		// A host copies its files into the table, with any text before a PEM block and zeros after it.
+		text := bytes.TrimRight(e.Data[max(bytes.Index(e.Data, []byte("-----BEGIN ")), 0):], "\x00")
+		if !c.takePEM(text) && !c.takeDER(e.Data) {
 			return false, fmt.Errorf("certificate table: entry %s is not a certificate or revocation list", e.GUID)
 		}
 	}

@@ -6,10 +6,13 @@ import (
 	"crypto/x509"
 	"encoding/base64"
 	"encoding/json"
+	"encoding/pem"
 	"errors"
 	"slices"
+	"strings"
 	"testing"
 
+	"github.com/cloister/cloister/attest/internal/mint"
 	"github.com/cloister/cloister/attest/internal/snp"
 )
 
@@ -30,6 +33,17 @@ func TestDecodeRemovesNoEncoding(t *testing.T) {
 	}
 	if err := e.AttachRelayed(files); err != nil || e.with.count() != 4 {
 		t.Errorf("three certificates and a list gave %d items, and %v", e.with.count(), err)
+	}
+}
+
+func TestACertificateTableMayHoldFilesAsToolsWriteThem(t *testing.T) {
+	report, files := newSNPMachine(snp.Milan, snp.VCEK).sign()
+	block := string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: files[0]}))
+	for _, file := range []string{string(files[0]) + "\x00", block, "\n" + block, "subject=CN = SEV-VCEK\n" + block, strings.TrimSpace(block) + "\x00\x00"} {
+		table := must(mint.Table(snp.Entry{GUID: snp.GUIDVCEK, Data: []byte(file)}))
+		if e, err := Decode(slices.Concat(report, table)); err != nil || len(e.with.certs) != 1 {
+			t.Errorf("%.30q: %v", file, err)
+		}
 	}
 }
 

@@ -52,7 +52,9 @@ func (c *credentials) add(r *request) *part {
 // inspect masks the head of a response, or denies one whose body could not be searched.
 // It returns the piece of the body that the workload gets, or nil for all of it.
 func (c *credentials) inspect(r *response, method string, asked *part) (kept *piece, _ error) {
-	if r.hasBody(method) {
+	if !r.hasBody(method) {
+		kept = new(piece) // HTTP/2 lets a careless server send one anyway, and it has had none of these checks
+	} else {
 		codings := append(r.fields.values("Content-Encoding"), r.fields.values("Grpc-Encoding")...)
 		if transfer := r.fields.values("Transfer-Encoding"); len(transfer) != 1 || !strings.EqualFold(transfer[0], "chunked") {
 			codings = append(codings, transfer...)

@@ -101,9 +101,10 @@ func (c *http1) passRequest(in *parser) (*exchange, error) {
 		method: r.method, upgrades: r.fields.list("Upgrade"),
 		old: strings.HasSuffix(start, "1.0\r\n"), last: slices.Contains(r.fields.list("Connection"), "close"),
 	}
-	// With a credential, one at a time. If a server left out a body that it had announced, as when it
-	// takes a request for HEAD, the next response would pass for that body, and be searched wrongly.
-	if c.credentials != nil && !c.awaitQuiet() {
+	// If a server left out a body that it had announced, as when it takes a request for HEAD, the next
+	// response would pass for that body. It would be searched wrongly, and its own body could pass
+	// for a switch of protocols, after which nothing is judged. So these go one at a time.
+	if (c.credentials != nil || len(x.upgrades) > 0) && !c.awaitQuiet() {
 		return nil, errGone
 	} else if c.credentials != nil {
 		x.part = c.credentials.add(r)

@@ -32,6 +32,8 @@ func (c *http1) responses() error {
 		}
 		if err := c.passResponse(in, x); err != nil {
 			return c.giveUp(in, err)
+		} else if c.credentials != nil && in.in.Buffered() > 0 {
+			c.lost.Store(true) // no request has asked for this, and the next must not seem to
 		}
 		if c.finished(x); x.switched == "h2c" {
 			return c.http2.responses()
@@ -155,7 +157,7 @@ func (c *http1) passMasked(in *parser, x *exchange, r response, length int64, ch
 	c.client.send(c.credentials.text(r.start) + r.fields.String() + r.end)
 	body := &masker{mask: c.credentials.mask, to: kept.of(c.client)}
 	frame := body.frame
-	if kept != nil { // a part goes with its length
+	if kept != nil { // a piece goes with its length
 		frame = func(string) {}
 	}
 	var trailers fields
@@ -173,6 +175,10 @@ func (c *http1) passMasked(in *parser, x *exchange, r response, length int64, ch
 		return errUpstream
 	} else if err != nil && !closed {
 		return err
+	} else if x.method == "" && body.held() > 0 {
+		// What comes unasked may be the body of a response to HEAD, with a length that the workload wrote.
+		c.log.Deny("read the end of a response from "+c.to.Host, "no request asked for it, so it could be a part of the credential", "")
+		return errUpstream
 	}
 	c.credentials.fields(trailers)
 	frame(trailers.String() + end)

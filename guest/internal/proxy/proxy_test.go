@@ -169,6 +169,36 @@ func TestRequestsWithACredentialGoOneAtATime(t *testing.T) {
 	}
 }
 
+// The server answers HEAD with a body, which echoes the workload's text and then the credential.
+func TestABodyCannotPassForAResponse(t *testing.T) {
+	const request = "HEAD / HTTP/1.1\r\nHost: example.com\r\n\r\n"
+	p := newRoute(t, "example.com")
+	for _, sent := range []string{request, request + strings.Replace(request, "HEAD", "GET", 1)} {
+		client, server := p.pair(t, p.rules[0], false, nil, nil)
+		must(io.WriteString(client, sent))
+		must(http.ReadRequest(bufio.NewReader(server)))
+		must(io.WriteString(server, "HTTP/1.1 200 OK\r\n\r\nHTTP/1.1 200 OK\r\nContent-Length: 13\r\n\r\n"+secret))
+		_ = server.tcp.CloseWrite()
+		if got, _ := io.ReadAll(client); strings.Contains(string(got), secret[:3]) {
+			t.Errorf("after %q the workload saw %q", sent, got)
+		}
+	}
+}
+
+// The range of a HEAD request gets no margins, so a body would be a piece too short to be recognised.
+func TestAResponseToHEADBringsNoBody(t *testing.T) {
+	p := newRoute(t, "example.com")
+	client, server := p.pair(t, p.rules[0], false, []string{"h2"}, []string{"h2"})
+	must(io.WriteString(client, preface+new(framer).headers(1, flagEndStream, call("example.com", "HEAD", "/", "range", "bytes=0-6")...)))
+	must(io.ReadFull(server, make([]byte, len(preface)+frameHeadSize)))
+	must(io.WriteString(server, raw(frameSettings, 0, 0, "")+
+		new(framer).headers(1, 0, ":status", "206", "content-range", "bytes 0-6/14")+raw(frameData, flagEndStream, 1, secret[:7])))
+	_ = server.tcp.CloseWrite()
+	if got, _ := io.ReadAll(client); !strings.HasSuffix(string(got), raw(frameData, flagEndStream, 1, "")) {
+		t.Errorf("the workload saw %q", got)
+	}
+}
+
 func TestGRPCIsNoWayAroundTheMask(t *testing.T) {
 	const short = "\x00\x00\x00\x00\x03" // a message that ends within the credential
 	client, _ := start(t, true, func(w http.ResponseWriter, r *http.Request) {

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 )
 
 // Each is followed by a request that a server might find in it. The first is the control.
@@ -148,6 +149,26 @@ func TestOnlyAProtocolThatWasJudgedIsSwitchedTo(t *testing.T) {
 		if rest, _ := io.ReadAll(in); !strings.Contains(status, c[2]) || (len(rest) > 0) != (c[2] == "101") {
 			t.Errorf("%q: the client got %q, and the server %q", c, status, rest)
 		}
+	}
+}
+
+// The server takes the first request for HEAD, and announces a body as long as its next head.
+func TestABodyCannotPassForASwitchOfProtocols(t *testing.T) {
+	const body = "HTTP/1.1 101 OK\r\nUpgrade: websocket\r\n\r\n"
+	head := fmt.Sprintf("HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n", len(body))
+	p := newRoute(t, "http://a.test/v1")
+	client, server := p.pair(t, p.rules[0], false, nil, nil)
+	must(io.WriteString(client, "head /v1 HTTP/1.1\r\nHost: a.test\r\n\r\n"+
+		"GET /v1 HTTP/1.1\r\nHost: a.test\r\nUpgrade: websocket\r\n\r\nGET /hidden HTTP/1.1\r\nHost: a.test\r\n\r\n"))
+	in := bufio.NewReader(server)
+	must(http.ReadRequest(in))
+	must(fmt.Fprintf(server, "HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n", len(head)))
+	_ = server.SetReadDeadline(time.Now().Add(time.Second / 2))
+	if _, err := http.ReadRequest(in); err == nil {
+		_ = server.SetReadDeadline(time.Now().Add(patience))
+		must(io.WriteString(server, head+body))
+		next, _ := in.ReadString('\n')
+		t.Errorf("in the middle of a response the server got an upgrade, and then %q", next)
 	}
 }
 

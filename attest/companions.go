@@ -64,6 +64,15 @@ func (c companions) plus(d companions) companions {
 	}
 }
 
+// AttachRelayed adds certificates and revocation lists in DER or PEM, and Intel's JSON documents,
+// from a party who is not trusted to choose the latest. They count as if they had come
+// with the evidence: a Source is still asked for newer ones.
+func (e *Evidence) AttachRelayed(files [][]byte) error {
+	with, err := decodeCollateral(files)
+	e.with = e.with.plus(with)
+	return err
+}
+
 func keep[T any](list *[]*T, item *T) bool {
 	if item != nil {
 		*list = append(*list, item)

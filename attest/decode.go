@@ -62,15 +62,6 @@ func decodeBinary(b []byte) (*Evidence, error) {
 	return e, nil
 }
 
-// AttachRelayed adds certificates and revocation lists in DER or PEM, and Intel's JSON documents,
-// from a party who is not trusted to choose the latest. They count as if they had come
-// with the evidence: a Source is still asked for newer ones.
-func (e *Evidence) AttachRelayed(files [][]byte) error {
-	with, err := decodeCollateral(files)
-	e.with = e.with.plus(with)
-	return err
-}
-
 // decodeCollateral passes over files that hold none.
 func decodeCollateral(files [][]byte) (companions, error) {
 	var found companions

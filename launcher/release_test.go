@@ -13,6 +13,7 @@ import (
 
 	"filippo.io/age"
 
+	"github.com/cloister/cloister/attest"
 	"github.com/cloister/cloister/attest/manifest"
 	"github.com/cloister/cloister/guest/wire"
 	"github.com/cloister/cloister/keys"
@@ -58,7 +59,7 @@ func TestARecordMustBeThatOfTheRelease(t *testing.T) {
 			io.Reader
 			io.Writer
 		}{&said, &heard})
-		vg := &verifiedGuest{heldVM: heldVM{plan: &plan{digest: digest}}, conn: conn, keys: wire.Keys{Signing: guest}}
+		vg := &verifiedGuest{heldVM: heldVM{plan: &plan{digest: digest}}, conn: conn, keys: wire.Keys{Signing: guest}, verified: new(attest.Result)}
 		_, err = vg.carry(t.Context(), &broker{Releaser: cannedBroker{challenge: challenge, record: record}})
 		if passedOn := strings.Contains(heard.String(), `"record"`); passedOn != (c.want == "") || (err == nil) != passedOn || err != nil && !strings.Contains(err.Error(), c.want) {
 			t.Errorf("%s: got %v, want %q; passed on: %v", name, err, c.want, passedOn)

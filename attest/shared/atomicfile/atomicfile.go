@@ -5,6 +5,7 @@ package atomicfile
 import (
 	"crypto/rand"
 	"errors"
+	"fmt"
 	"io"
 	"io/fs"
 	"os"
@@ -67,7 +68,9 @@ func (f *File) CommitNew(path string) error {
 			err = f.Replace(path)
 		}
 	}
-	if err != nil {
+	if errors.Is(err, fs.ErrExist) {
+		return fmt.Errorf("%s: %w", path, fs.ErrExist)
+	} else if err != nil {
 		return err
 	}
 	return SyncDir(filepath.Dir(path))

@@ -51,15 +51,17 @@ func (s *Server) adoptAll() error {
 	all, err := s.holders.list()
 	var names []string
 	for _, path := range all {
-		switch record, err := path.read(); {
-		case errors.Is(err, fs.ErrNotExist):
+		record, err := path.read()
+		if errors.Is(err, fs.ErrNotExist) {
 			// It was not kept, and is on its way out if it is there at all.
 			_ = os.Remove(path.socket())
 			continue
-		case err != nil:
+		} else if err == nil {
+			err = s.adopt(path, record)
+		}
+		if err != nil {
+			// It is left as it is, for the next server.
 			s.log.Error("vm not adopted", "error", err.Error())
-		default:
-			s.adopt(path, record)
 		}
 		names = append(names, path.name())
 	}
@@ -70,7 +72,7 @@ func (s *Server) adoptAll() error {
 }
 
 // adopt also takes a VM that has ended meanwhile, for its usage and its cause.
-func (s *Server) adopt(path holderPath, r keptRecord) {
+func (s *Server) adopt(path holderPath, r keptRecord) error {
 	tenant := &Tenant{Name: r.Tenant, ID: r.TenantID, Quota: Quota{Storage: math.MaxInt64}}
 	guest := newHeldVM(path, r.Booted)
 	guest.used, _ = s.ledger.charged(path.name())
@@ -82,7 +84,10 @@ func (s *Server) adopt(path holderPath, r keptRecord) {
 		v.end(errRevoked)
 		out, _ := path.ask(holderPatience, holderRequest{Operation: opEnd}) // or else Destroy sees to it
 		guest.ended(out.End)
-	} else if guest.attach(); guest.attached == nil {
+	} else if err := guest.attach(); err != nil {
+		v.end(errHolderLost) // which only frees its context
+		return err
+	} else if guest.attached == nil {
 		v.end(guest.ending())
 	}
 	var unpins []func()
@@ -107,6 +112,7 @@ func (s *Server) adopt(path holderPath, r keptRecord) {
 			unpin()
 		}
 	})
+	return nil
 }
 
 // settle removes the record of a VM that has ended, once all its usage is saved. Until

@@ -172,17 +172,20 @@ func (p holderPath) ask(patience time.Duration, in holderRequest) (holderAnswer,
 }
 
 // attach makes this process the server of a VM that it did not launch. It waits for
-// no answer, so a holder that is slow delays no other VM.
-func (v *heldVM) attach() {
+// no answer, so a holder that is slow delays no other VM. After an error the VM may still run.
+func (v *heldVM) attach() error {
 	conn, err := dialUnix(v.path.socket())
-	if err != nil {
+	if nobodyListens(err) {
 		v.ended(nil)
-		return
+		return nil
+	} else if err != nil {
+		return err
 	}
 	if v.attached = conn; v.path.send(conn, holderRequest{Operation: opAttach}) != nil {
 		_ = conn.Close()
 	}
 	go v.watch()
+	return nil
 }
 
 func (v *heldVM) watch() {

@@ -55,7 +55,7 @@ func listKept(ctx context.Context) ([]launcher.Kept, error) {
 		asking.Go(func() error {
 			state, err := client.State(ctx, k.ID)
 			switch gone := errors.Is(err, host.ErrNotFound); {
-			case gone && k.HasExpired():
+			case endedEmpty(*k, err):
 				k.State = ""
 			case gone:
 				k.State = "lost"
@@ -65,7 +65,7 @@ func listKept(ctx context.Context) ([]launcher.Kept, error) {
 			default:
 				k.State = state
 			}
-			return nil
+			return nil //nolint:nilerr // a runner that does not answer leaves the state unknown
 		})
 	}
 	err = asking.Wait()

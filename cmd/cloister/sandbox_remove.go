@@ -50,6 +50,12 @@ A sandbox whose results cannot be saved is kept.`,
 	return cmd
 }
 
+// endedEmpty reports whether err is about a VM that had no output, and so ended at its ttl. Any other
+// that is not found has lost its results, or still has them: a runner says the same to a wrong token.
+func endedEmpty(k launcher.Kept, err error) bool {
+	return k.HasExpired() && errors.Is(err, host.ErrNotFound) && !errors.Is(err, host.ErrLost)
+}
+
 // named reports whether a flag names a place for any result.
 func (f *removeFlags) named() bool { return f.out != "" || f.receipt != "" || f.report != "" }
 
@@ -61,9 +67,7 @@ func (f *removeFlags) remove(ctx context.Context, flags *pflag.FlagSet, id strin
 		return client.Remove(ctx, id)
 	}
 	state, err := client.State(ctx, id)
-	// One with no output ends at its ttl. Any other that is not found has lost its results, or
-	// still has them: a runner says the same to a wrong token.
-	if kept, _ := client.Find(id); errors.Is(err, host.ErrNotFound) && !f.named() && kept.HasExpired() && time.Now().Before(kept.KeptUntil) {
+	if kept, _ := client.Find(id); endedEmpty(kept, err) && !f.named() && time.Now().Before(kept.KeptUntil) {
 		return client.Remove(ctx, id)
 	} else if state == host.Paused {
 		_ = client.Resume(ctx, id) // or else Open says that it is paused

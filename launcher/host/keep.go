@@ -3,6 +3,7 @@ package host
 import (
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
 	"github.com/cloister/cloister/guest/wire"
@@ -34,6 +35,9 @@ func (e *KeepLimitError) Error() string {
 
 // ErrNotFound means that a Keeper has no such VM for this caller.
 var ErrNotFound = errors.New("the runner has no such VM: it has ended, or was lost with its runner")
+
+// ErrLost is an ErrNotFound for a kept VM that is known to have ended unasked, with any output that it had.
+var ErrLost = fmt.Errorf("%w", ErrNotFound)
 
 // MaxClients is how many a VM serves at once. Each has buffers on both sides, which must
 // stay in proportion to the memory that the VM was admitted with.

@@ -179,6 +179,8 @@ type refusal struct {
 	Missing []manifest.Bytes32 `json:"missing,omitempty"`
 	// Longest is the tenant's limit, if a VM was to be kept for longer.
 	Longest Duration `json:"longest,omitempty"`
+	// Lost says that a VM which is not found has ended unasked.
+	Lost bool `json:"lost,omitempty"`
 }
 
 func refuse(c code, format string, args ...any) *refusal {
@@ -190,6 +192,8 @@ func (r *refusal) Error() string { return r.Message }
 func (r *refusal) Unwrap() error {
 	if r.Longest > 0 {
 		return &host.KeepLimitError{Longest: time.Duration(r.Longest)}
+	} else if r.Lost {
+		return host.ErrLost
 	}
 	return map[code]error{codeNotFound: host.ErrNotFound, codeDied: host.ErrDiedBooting, codeBusy: ErrBusy, codePaused: host.ErrPaused, codeCrowded: host.ErrCrowded}[r.Code]
 }

@@ -81,5 +81,5 @@ func (l losses) explain(name string, err error) error {
 	if len(cause) == 0 {
 		return err
 	}
-	return refuse(codeNotFound, "%s", cause)
+	return &refusal{Code: codeNotFound, Message: string(cause), Lost: true}
 }

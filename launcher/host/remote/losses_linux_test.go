@@ -25,7 +25,7 @@ func crash(t *testing.T, c *Client, runner *echoRunner) (id string) {
 
 func tellsOfCrash(t *testing.T, c *Client, id string) bool {
 	_, err := c.Find(t.Context(), id)
-	return errors.Is(err, host.ErrNotFound) && strings.Contains(err.Error(), "the VMM crashed")
+	return errors.Is(err, host.ErrNotFound) && errors.Is(err, host.ErrLost) && strings.Contains(err.Error(), "the VMM crashed")
 }
 
 func TestOnlyItsTenantHearsWhyAVMWasLost(t *testing.T) {

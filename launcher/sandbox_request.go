@@ -132,7 +132,7 @@ func (s *requestStream) Read(p []byte) (int, error) {
 		return 0, net.ErrClosed
 	}
 	n, err := s.Stream.Read(p)
-	if err == io.EOF {
+	if errors.Is(err, io.EOF) {
 		s.answered.Store(true)
 	}
 	return n, err

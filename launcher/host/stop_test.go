@@ -22,7 +22,7 @@ func TestTheLastFrameTellsWhoEndedALink(t *testing.T) {
 		"\x00\x02" + rest + "\x00": "the guest sent what its link does not allow, so the host closed that",
 	} {
 		ours, theirs := net.Pipe()
-		v := &localVM{machine: failedMachine{}, guard: guardedLink{Conn: ours}}
+		v := &localVM{machine: failedMachine{}, link: new(switchedLink), guard: guardedLink{Conn: ours}}
 		v.mux, _ = wire.Multiplex(&v.guard, true)
 		_, _ = theirs.Write([]byte(last))
 		_ = theirs.Close()

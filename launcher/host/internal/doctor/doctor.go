@@ -29,24 +29,22 @@ func (s System) Examine(capability string) (lacks []Lack, note string) {
 	}
 	switch platform := attest.Platform(capability); {
 	case platform.Confidential():
-		return s.confidential(technologies[platform]), s.hides(platform)
+		lacks, note = s.confidential(technologies[platform]), s.hides(platform)
 	case platform.Simulated():
-		return s.qemu(vmm.Version{}, ""), "simulated; hides nothing from this host"
+		lacks, note = s.qemu(vmm.Version{}, ""), "simulated; hides nothing from this host"
 	case vmm.Platforms[platform].SoftwareTPM:
-		return append(s.qemu(vmm.Version{}, ""), s.swtpm()...), "measured boot; hides nothing from this host"
-	}
-	switch capability {
-	case KVM:
+		lacks, note = append(s.qemu(vmm.Version{}, ""), s.swtpm()...), "measured boot; hides nothing from this host"
+	case capability == KVM:
 		if lacks, note = s.kvm(), "has booted a guest"; s.Seen == "" {
 			note = "not yet tried; the next run finds out whether it boots a guest"
 		}
-	case "vsock":
+	case capability == "vsock":
 		lacks, note = s.vsock(), "QEMU's link once KVM has booted a guest; until then virtio-serial"
-	case "firecracker":
+	case capability == "firecracker":
 		lacks, note = append(s.firecracker(), s.needKVM()...), "for sim-snp and sim-tdx"
-	case "jailer":
+	case capability == "jailer":
 		lacks, note = s.jailer(), "confines Firecracker"
-	case unprivileged, landlock, cgroup:
+	case capability == unprivileged, capability == landlock, capability == cgroup:
 		lacks, note = s.layer(capability)
 	default:
 		panic("doctor: unknown capability " + capability)

@@ -23,7 +23,7 @@ build:
 	digest=$$({ sha256sum || shasum -a 256; } <bin/cloister-guest | cut -c-64) && \
 		$(GO_BUILD) -ldflags="-s -w -X $(AGENT).digest=$$digest" -o bin/ ./cmd/cloister
 
-# A release, as docs/installing.md describes. An empty TARGETS means all.
+# A release, as docs/how-to/installing.md describes. An empty TARGETS means all.
 TARGETS =
 KERNELS = stock
 KEY =

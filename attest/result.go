@@ -16,7 +16,7 @@ type Check struct {
 	Outage *Outage `json:"-"`
 }
 
-// The names of the checks that Verify makes; docs/checks.md describes each.
+// The names of the checks that Verify makes; docs/reference/checks.md describes each.
 const (
 	CheckSignature     = "signature"
 	CheckChain         = "chain"

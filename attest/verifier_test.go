@@ -142,14 +142,14 @@ func TestClaimsSurviveJSON(t *testing.T) {
 }
 
 func TestEveryCheckIsDocumented(t *testing.T) {
-	manual := string(must(os.ReadFile("../docs/checks.md")))
+	manual := string(must(os.ReadFile("../docs/reference/checks.md")))
 	names := regexp.MustCompile(`Check\w+ += "(\w+)"`).FindAllStringSubmatch(string(must(os.ReadFile("result.go"))), -1)
 	if len(names) == 0 {
 		t.Fatal("no checks found")
 	}
 	for _, name := range names {
 		if !strings.Contains(manual, "`"+name[1]+"`") {
-			t.Errorf("docs/checks.md does not describe %s", name[1])
+			t.Errorf("docs/reference/checks.md does not describe %s", name[1])
 		}
 	}
 }

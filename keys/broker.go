@@ -1,7 +1,7 @@
 // Package keys releases secrets to attested guests.
 //
 // A [Broker] does that in this process. A [Server] is the same broker over a
-// durable store, for many tenants, and a [Client] reaches one. docs/broker.md
+// durable store, for many tenants, and a [Client] reaches one. docs/how-to/broker.md
 // describes them.
 package keys
 

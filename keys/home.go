@@ -48,7 +48,7 @@ type Home struct {
 	Dir string
 	// Store is "bolt" or a postgres:// URL. Empty means as saved, or else "bolt".
 	Store string
-	// MasterKeys are as docs/broker.md spells them. Init wraps the data key under each
+	// MasterKeys are as docs/how-to/broker.md spells them. Init wraps the data key under each
 	// and saves the name of the first; any one opens the store. Empty means as saved,
 	// or else a file in Dir.
 	MasterKeys []string

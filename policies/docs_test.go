@@ -22,7 +22,7 @@ func readDoc(t *testing.T, name string) string {
 }
 
 func TestTheManualsExamplesWork(t *testing.T) {
-	blocks := regexp.MustCompile("(?s)```yaml\n(.*?)```").FindAllStringSubmatch(readDoc(t, "policies.md"), -1)
+	blocks := regexp.MustCompile("(?s)```yaml\n(.*?)```").FindAllStringSubmatch(readDoc(t, "reference/policies.md"), -1)
 	if len(blocks) != 3 {
 		t.Fatalf("found %d examples, want a policy, a rule and tests", len(blocks))
 	}
@@ -54,11 +54,11 @@ func TestEveryCheckOfTheVerifierHasPlainWords(t *testing.T) {
 }
 
 func TestEveryCheckIsDocumented(t *testing.T) {
-	text := readDoc(t, "verifying.md")
+	text := readDoc(t, "reference/verifying.md")
 	_, ofVerifier := platforms.CheckNames()
 	for _, name := range knownChecks {
 		if !slices.Contains(ofVerifier, name) && !strings.Contains(text, "`"+name+"`") {
-			t.Errorf("docs/verifying.md does not describe the check %s", name)
+			t.Errorf("docs/reference/verifying.md does not describe the check %s", name)
 		}
 	}
 }

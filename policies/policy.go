@@ -4,7 +4,7 @@
 // which platforms, measurements and firmware versions will do, and which jobs
 // may run on them. Start with [Load], verify evidence with [Policy.Verifier], and
 // pass the result to [Policy.Appraise] for a [Verdict]. Whatever a policy does not
-// allow is refused. docs/policies.md describes the format.
+// allow is refused. docs/reference/policies.md describes the format.
 package policies
 
 import (

@@ -120,7 +120,7 @@ func (c *cluster) namespace(t *testing.T, name, level string) {
 		"labels": {"pod-security.kubernetes.io/enforce": %q, "pod-security.kubernetes.io/warn": %[2]q}}}`, name, level), "create", "-f", "-"))
 }
 
-// secret makes or replaces one, as docs/kubernetes.md does.
+// secret makes or replaces one, as docs/how-to/kubernetes.md does.
 func (c *cluster) secret(t *testing.T, name, from string) {
 	succeed(t, c.kubectl(succeed(t, c.kubectl("", "create", "secret", "generic", name, from, "--dry-run=client", "-o", "yaml")), "apply", "--server-side", "-f", "-"))
 }

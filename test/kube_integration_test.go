@@ -114,7 +114,7 @@ func templateOf(t *testing.T, manifests, name string) string {
 	}
 }
 
-// podsAtWork follows docs/kubernetes.md.
+// podsAtWork follows docs/how-to/kubernetes.md.
 func (c *cluster) podsAtWork(t *testing.T) {
 	needFirmware(t, "tpm")
 	dir, home := t.TempDir(), ownHome(t, t.TempDir())

@@ -25,7 +25,7 @@ func TestTheManualsLinksLeadSomewhere(t *testing.T) {
 		return err
 	}))
 	for _, page := range pages {
-		if filepath.Dir(page) == "../docs" && !strings.Contains(read("../README.md"), "("+page[len("../"):]+")") {
+		if filepath.Base(page) != "README.md" && !strings.Contains(read("../README.md"), "("+page[len("../"):]+")") {
 			t.Errorf("the README does not list %s", page)
 		}
 		for _, found := range link.FindAllStringSubmatch(read(page), -1) {

@@ -27,47 +27,54 @@ var readings = map[string]reading{
 		"make ", "# make ", "cloister run --simulate --simulate-fault", "exits 123 cloister run --simulate --simulate-fault",
 		"verify report.bin", "verify --simulate report.bin",
 	}},
-	"docs/broker.md":      {"", []string{"--broker-key KEY", `--broker-key "$(cloister keys log checkpoint | head -1 | cut -d/ -f2)"`}},
-	"docs/checkpoints.md": {"mkdir project; touch project/prepare.py", nil},
-	"docs/ci.md":          {"cp $TESTDATA/recipes/* .; sed -i /^kernel:/d cloister.yaml", nil},
-	"docs/containment.md": {"touch records.csv job.py", nil},
-	"docs/identity.md": {
+	"docs/how-to/broker.md":         {"", []string{"--broker-key KEY", `--broker-key "$(cloister keys log checkpoint | head -1 | cut -d/ -f2)"`}},
+	"docs/how-to/checkpoints.md":    {"mkdir project; touch project/prepare.py", nil},
+	"docs/how-to/ci.md":             {"cp $TESTDATA/recipes/* .; sed -i /^kernel:/d cloister.yaml", nil},
+	"docs/reference/containment.md": {"touch records.csv job.py", nil},
+	"docs/how-to/identity.md": {
 		aBroker + "echo 'open(\"/run/secrets/storage\")' >job.py; cloister policy init --simulate --secret storage --in job.py -- python3 job.py >policy.yaml", nil,
 	},
-	"docs/mcp.md":     {"", []string{"cloister mcp --config", "#"}},
-	"docs/network.md": {"echo token >token.txt; touch client.py", nil},
-	"docs/pii.md": {"", []string{
+	"docs/reference/mcp.md":  {"", []string{"cloister mcp --config", "#"}},
+	"docs/how-to/network.md": {"echo token >token.txt; touch client.py", nil},
+	"docs/start/pii.md": {"", []string{
 		"cloister run", `cp $CLOISTER_HOME/state/runner/client.json .; RECIPIENT=$(age-keygen -y results.key); BROKER=$(sed -n 's/^ *broker: //p' policy.yaml | sort -u); cloister run`,
 	}},
-	"docs/policies.md": {"", []string{"--evidence report.bin", "--simulate --evidence report.bin"}},
-	"docs/receipts.md": {"cp patients.csv data.csv; cloister serve init", []string{
+	"docs/reference/policies.md": {"", []string{"--evidence report.bin", "--simulate --evidence report.bin"}},
+	"docs/reference/receipts.md": {"cp patients.csv data.csv; cloister serve init", []string{
 		"-- COMMAND", "--label case=17 --in data.csv -- sh -c 'sort data.csv > /out/sorted'",
 	}},
-	"docs/runner.md": {"cp patients.csv data.csv", []string{
+	"docs/how-to/runner.md": {"cp patients.csv data.csv", []string{
 		"--host client.json", "--host $CLOISTER_HOME/state/runner/client.json",
 		"cloister serve init --url https://a.", "export CLOISTER_HOME=$PWD/fleet; cloister serve init --url https://a.", ":7444 --simulate --shared", ":7454 --simulate --shared",
 	}},
-	"docs/sandboxes.md": {"mkdir project; echo 'open(\"/out/plot.png\", \"w\")' | tee train.py >project/train.py", nil},
-	"docs/sealing.md":   {"", []string{"--in redact.py", "--secret salt=@salt.txt --in redact.py"}},
-	"docs/verifying.md": {"NONCE=c0ffee; cloister policy init --simulate --evidence report.bin >policy.yaml", []string{
+	"docs/reference/inputs.md": {"mkdir app; touch app/.env app/main.py", nil},
+	"docs/start/agents.md":     {"", nil},
+	"docs/start/review.md": {"", []string{
+		"cloister run --simulate --simulate-fault", "exits 123 cloister run --simulate --simulate-fault",
+		"cloister verify receipt.json --policy policy.yaml --out changed", "exits 1 cloister verify receipt.json --policy policy.yaml --out changed",
+	}},
+	"docs/how-to/sandboxes.md": {"mkdir project; echo 'open(\"/out/plot.png\", \"w\")' | tee train.py >project/train.py", nil},
+	"docs/how-to/sealing.md":   {"", []string{"--in redact.py", "--secret salt=@salt.txt --in redact.py"}},
+	"docs/reference/verifying.md": {"NONCE=c0ffee; cloister policy init --simulate --evidence report.bin >policy.yaml", []string{
 		"cloister collateral fetch", "#", "--offline --collateral collateral/", "--offline --simulate", "cloister verify quote.bin --collateral signature.bin", "#",
 	}},
 }
 
 // runElsewhere names the pages whose commands need more than one machine with no network.
 var runElsewhere = map[string]string{
-	"docs/bundle.md":       "TestIntegrationRelease rebuilds a bundle from saved packages",
-	"docs/checks.md":       "it asks Intel, and runs a benchmark",
-	"docs/contributing.md": "it runs this suite",
-	"docs/disk-space.md":   "TestPrune has a cache of its own",
-	"docs/fuzzing.md":      "it runs this suite",
-	"docs/images.md":       "TestImageFromARegistry has a registry of its own",
-	"docs/installing.md":   "TestIntegrationRelease makes and installs a release",
-	"docs/job-file.md":     "its job is for hardware, and TestJobFile has one that is not",
-	"docs/kubernetes.md":   "TestIntegrationKubernetes has a cluster",
-	"docs/mcp-wrap.md":     "TestMCPWrap has a server and a client",
-	"docs/packages.md":     "TestPipThroughTheGate and TestImageBuild have an index of their own",
-	"docs/platforms.md":    "it needs SEV-SNP or TDX",
+	"docs/reference/bundle.md":   "TestIntegrationRelease rebuilds a bundle from saved packages",
+	"docs/contributing.md":       "it runs this suite",
+	"docs/how-to/disk-space.md":  "TestPrune has a cache of its own",
+	"docs/testing.md":            "it runs this suite",
+	"docs/how-to/releasing.md":   "TestIntegrationRelease makes a release",
+	"docs/reference/failures.md": "it needs a guest that has crashed",
+	"docs/how-to/images.md":      "TestImageFromARegistry has a registry of its own",
+	"docs/how-to/installing.md":  "TestIntegrationRelease makes and installs a release",
+	"docs/reference/job-file.md": "its job is for hardware, and TestJobFile has one that is not",
+	"docs/how-to/kubernetes.md":  "TestIntegrationKubernetes has a cluster",
+	"docs/how-to/mcp-wrap.md":    "TestMCPWrap has a server and a client",
+	"docs/how-to/packages.md":    "TestPipThroughTheGate and TestImageBuild have an index of their own",
+	"docs/how-to/platforms.md":   "it needs SEV-SNP or TDX",
 }
 
 // readersShell leaves a server running, as a reader would in another terminal.
@@ -93,9 +100,13 @@ func TestIntegrationTheManual(t *testing.T) {
 	t.Parallel()
 	repo, err := filepath.Abs("..")
 	check(t, err)
-	pages, err := filepath.Glob("../docs/*.md")
-	check(t, err)
-	for _, page := range append(pages, "../README.md") {
+	pages := []string{"../README.md"}
+	for _, folder := range []string{".", "start", "how-to", "reference"} {
+		found, err := filepath.Glob(filepath.Join("../docs", folder, "*.md"))
+		check(t, err)
+		pages = append(pages, found...)
+	}
+	for _, page := range pages {
 		name, script := strings.TrimPrefix(page, "../"), commandsOf(t, page)
 		r, known := readings[name]
 		if _, elsewhere := runElsewhere[name]; (script != "") != (known || elsewhere) {

@@ -9,7 +9,7 @@ import (
 	"github.com/rogpeppe/go-internal/testscript"
 )
 
-// TestThreeParties follows docs/pii.md. "as PARTY" moves to that party's folder
+// TestThreeParties follows docs/start/pii.md. "as PARTY" moves to that party's folder
 // and home. Those who build a guest share the cache, which holds no key.
 func TestThreeParties(t *testing.T) {
 	needVM(t)

@@ -209,17 +209,17 @@ func collectKeys(t *testing.T, s document.Schema, sets map[string]bool) {
 func TestEveryFlagOfAJobIsInTheSchemaOrTheManual(t *testing.T) {
 	var schema document.Schema
 	must(t, json.Unmarshal(schemas()["job"](), &schema))
-	manual, err := os.ReadFile("../../docs/job-file.md")
+	manual, err := os.ReadFile("../../docs/reference/job-file.md")
 	must(t, err)
 	_, refused, _ := strings.Cut(string(manual), "## What a file cannot hold")
 	refused, _, _ = strings.Cut(refused, "\n## ")
 	jobFormat().Flags.VisitAll(func(f *pflag.Flag) {
 		if _, ok := schema.Properties[f.Name]; !ok && !strings.Contains(refused, "`"+f.Name+"`") {
-			t.Errorf("--%s is no key, and docs/job-file.md does not say so", f.Name)
+			t.Errorf("--%s is no key, and docs/reference/job-file.md does not say so", f.Name)
 		}
 		for _, variable := range regexp.MustCompile(`default: [^$)]*\$(\w+)`).FindAllStringSubmatch(f.Usage, -1) {
 			if !strings.Contains(string(manual), "| `"+f.Name+"` | `"+variable[1]+"`") {
-				t.Errorf("docs/job-file.md does not say that $%s beats %s", variable[1], f.Name)
+				t.Errorf("docs/reference/job-file.md does not say that $%s beats %s", variable[1], f.Name)
 			}
 		}
 	})

@@ -1,5 +1,5 @@
 // Package seal writes and reads sealed files. Each is an age file, with one more
-// stanza that says which broker and key can open it. docs/sealing.md has the format.
+// stanza that says which broker and key can open it. docs/how-to/sealing.md has the format.
 package seal
 
 import (

@@ -302,7 +302,7 @@ func TestHTTPS(t *testing.T) {
 }
 
 func TestTheManualHasEveryToolAndArgument(t *testing.T) {
-	manual, err := os.ReadFile("../../docs/mcp.md")
+	manual, err := os.ReadFile("../../docs/reference/mcp.md")
 	check(t, err)
 	var answer struct {
 		Result struct {

@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains these. The chart makes no Secret, so none passes through Helm.
+# docs/how-to/kubernetes.md explains these. The chart makes no Secret, so none passes through Helm.
 
 image:
   # Required: where you pushed the image, with a tag or, better, a digest.

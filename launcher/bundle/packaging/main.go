@@ -1,5 +1,5 @@
 // Command packaging makes a release from the checkout that it is run in. "make
-// dist" runs it, and docs/installing.md describes what it writes.
+// dist" runs it, and docs/how-to/installing.md describes what it writes.
 //
 // Nothing of the machine, the user or the hour goes into any file.
 package main

@@ -2,7 +2,7 @@
 // tenants, and a [Client] is one again.
 //
 // Neither trusts the other. What passes between an owner and its guest has TLS of
-// its own, and the server only relays it. docs/runner.md lists the requests.
+// its own, and the server only relays it. docs/how-to/runner.md lists the requests.
 package remote
 
 import (

@@ -131,7 +131,7 @@ func compile(env *cel.Env, source document.Value, text string) (program cel.Prog
 		first := issues.Errors()[0]
 		problem := strings.TrimSuffix(first.Message, " (in container '')")
 		if strings.HasPrefix(problem, "undeclared reference") {
-			problem += "; docs/policies.md lists what a rule in this place can read"
+			problem += "; docs/reference/policies.md lists what a rule in this place can read"
 		}
 		source.Faultf("at character %d: %s", first.Location.Column()+1, problem)
 		return nil, nil

@@ -18,7 +18,7 @@ type Job struct {
 	// Policy judges the guest. SEV-SNP and TDX need one. Elsewhere, nil pins the
 	// local bundle.
 	Policy *policies.Policy
-	// Fault spoils simulated evidence, to rehearse a refusal.
+	// Fault spoils simulated evidence, to test a refusal.
 	Fault host.Fault
 
 	// Image is a registry reference, an OCI folder or a "docker save" archive.

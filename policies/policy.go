@@ -51,7 +51,7 @@ var policyKeys = mapping.Keys{
 	{Name: "description", Schema: document.TextSchema, About: "Text for people"},
 	{Name: "expires", Schema: dateSchema, About: "The date (00:00 UTC) or time from which everything is refused"},
 	platforms.Key,
-	{Name: "simulator_roots", Schema: platforms.RootsSchema, About: "The PEM roots of another installation's simulator"},
+	{Name: "simulator_roots", Schema: platforms.RootsSchema(), About: "The PEM roots of another installation's simulator"},
 	{
 		Name: "manifest", Schema: mapping.OrAny(conditionsSchema), Advice: `give conditions on the job, or write "manifest: any"`,
 		About: "Conditions on the job. Whatever they do not allow must be absent or at its default",

@@ -50,7 +50,7 @@ var pastALimit = []struct {
 	{"run --simulate --pool 65 true", 125, "64"},
 	{"run --simulate --allow a.example --trust-root ENDLESS true", 125, "larger than 1M"},
 	{"run --simulate --packages pip --package-lock ENDLESS true", 125, "larger than 32M"},
-	{"run --simulate --host ENDLESS true", 125, "neither a token nor plain JSON"},
+	{"run --simulate --host ENDLESS true", 125, "larger than"},
 	{"run --simulate --broker https://127.0.0.1:1 --broker-token-file ENDLESS --secret a true", 125, "larger than"},
 	{"image hash ENDLESS", 125, "holds no image|not a regular file"},
 	{"image hash layers.tar", 125, "256"},
@@ -67,7 +67,7 @@ var pastALimit = []struct {
 	{"unseal three --identity ENDLESS -o plain", 2, "larger than"},
 	{"mcp --simulate --listen 127.0.0.1:0 --token-file ENDLESS", 125, "larger than"},
 	{"mcp --simulate --listen 127.0.0.1:0 --tls-cert ENDLESS --tls-key ENDLESS", 125, "larger than 1M"},
-	{"mcp wrap --simulate --pins ENDLESS --tool a -- true", 125, "damaged"},
+	{"mcp wrap --simulate --pins ENDLESS --tool a -- true", 125, "larger than 64M"},
 	{"measure --platform snp --firmware ENDLESS --kernel three --initrd three --cmdline a", 125, "at most 64 MiB"},
 	{"setup --lock ENDLESS", 125, "larger than"},
 }

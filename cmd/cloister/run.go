@@ -65,7 +65,7 @@ func (f *runFlags) add(cmd *cobra.Command) {
 	f.register(cmd)
 	flags := cmd.Flags()
 	flags.StringVar(&f.policy, "policy", "", "judge the guest by the policy in `FILE` (needed on snp and tdx; default elsewhere: pin the local bundle)")
-	flags.StringVar(&f.fault, "simulate-fault", "", "rehearse a refusal of `KIND`: measurement, signature, debug, old-tcb, stale-nonce or manifest")
+	flags.StringVar(&f.fault, "simulate-fault", "", "inject a fault of `KIND`, to see a refusal: measurement, signature, debug, old-tcb, stale-nonce or manifest")
 	flags.StringVar(&f.accel, "accel", "", "run the VM under `ACCEL`, kvm or tcg (default: kvm where it works)")
 	flags.StringVar(&f.vmm, "vmm", "", "run the VM in `VMM`: qemu, or firecracker for a simulated platform (default: qemu)")
 	flags.BoolVar(&f.cold, "cold", false, "boot the VM, where a simulated one would be restored from a snapshot")

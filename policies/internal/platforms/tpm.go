@@ -126,7 +126,7 @@ func (t *tpm) layout() layout {
 func (t *tpm) rootsField() field {
 	return field{
 		Key: mapping.Key{
-			Name: "roots", About: "The PEM certificates to which the attestation key must chain", Schema: RootsSchema,
+			Name: "roots", About: "The PEM certificates to which the attestation key must chain", Schema: RootsSchema(),
 			Advice: "paste the PEM certificate to which attestation keys must chain", Read: func(v document.Value) { t.roots = ReadRoots(v) },
 		},
 		configure: func(v *attest.Verifier) { v.TPMRoots = slices.Clone(t.roots) },
@@ -142,7 +142,9 @@ func (t *tpm) rootsField() field {
 }
 
 // RootsSchema allows what ReadRoots reads.
-var RootsSchema = document.Some(document.Matching("-----BEGIN CERTIFICATE-----"))
+func RootsSchema() document.Schema {
+	return document.Some(document.Matching("-----BEGIN CERTIFICATE-----"))
+}
 
 // ReadRoots reads PEM text. A path would make a policy depend on where it is kept.
 func ReadRoots(v document.Value) []*x509.Certificate {

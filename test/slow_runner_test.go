@@ -22,7 +22,7 @@ func slowProgram(t *testing.T) string {
 	}
 	change("host/local.go", "UnixNano: time.Now()", "UnixNano: time.Now()"+slow)
 	change("attest.go", "job.Time = time.Now()", `job.Time = ownersTime("SLOW_JOB", time.Now())`)
-	change("sandbox.go", "request.Time = time.Now()", `request.Time = ownersTime("SLOW_REQUEST", time.Now())`)
+	change("sandbox_request.go", "request.Time = time.Now()", `request.Time = ownersTime("SLOW_REQUEST", time.Now())`)
 	change("slow.go", "", `package launcher
 		import ("os"; "time")
 		func ownersTime(name string, now time.Time) time.Time {

@@ -63,8 +63,8 @@ func (s *Server) sampleKeys(all sample) {
 	for _, name := range s.options.Platforms {
 		if total, _ := s.machine.keys(name); total != capacity.Unlimited {
 			platform := all.with("platform", string(name))
-			platform.gauge("capacity_keys", "Encrypted guests that the processor has keys for.", int64(total))
-			platform.gauge("free_keys", "Those of its keys that no guest has.", int64(max(0, s.freeKeys(name))))
+			platform.gauge("capacity_keys", "Encrypted guests that the processor has keys for.", total)
+			platform.gauge("free_keys", "Those of its keys that no guest has.", max(0, s.freeKeys(name)))
 		}
 	}
 }
@@ -80,13 +80,13 @@ func (s *Server) sampleTenants(all sample) {
 	for _, t := range register.Tenants {
 		a, total, tenant := cmp.Or(s.accounts[t.ID], new(account)), s.ledger.of(t.ID), all.with("tenant", t.Name)
 		used, pooled := a.used(), a.spares()
-		tenant.gauge("vms", "VMs, by tenant.", int64(used.vms))
-		tenant.gauge("cpus", "Guests' CPUs, by tenant.", int64(used.cpus))
+		tenant.gauge("vms", "VMs, by tenant.", used.vms)
+		tenant.gauge("cpus", "Guests' CPUs, by tenant.", used.cpus)
 		tenant.gauge("memory_bytes", "Guests' memory, by tenant.", used.memory)
 		tenant.gauge("scratch_bytes", "Guests' scratch disks, by tenant.", used.scratch)
 		tenant.gauge("streams", "Streams, by tenant.", int64(len(a.streams)))
 		tenant.gauge("storage_bytes", "Uploaded files, by tenant.", stored[t.ID])
-		tenant.gauge("pooled_vms", "VMs that are started ahead, by tenant.", int64(pooled.vms))
+		tenant.gauge("pooled_vms", "VMs that are started ahead, by tenant.", pooled.vms)
 		tenant.gauge("pooled_memory_bytes", "Their memory, by tenant.", pooled.memory)
 		tenant.counter("used_vms_total", "VMs ever started, by tenant.", float64(total.VMs))
 		tenant.counter("used_cpu_seconds_total", "Time for which processors worked on VMs, by tenant.", float64(total.CPUMillis)/1000)

@@ -54,7 +54,7 @@ var readings = map[string]reading{
 		"cloister verify receipt.json --policy policy.yaml --out changed", "exits 1 cloister verify receipt.json --policy policy.yaml --out changed",
 	}},
 	"docs/how-to/sandboxes.md": {"mkdir project; echo 'open(\"/out/plot.png\", \"w\")' | tee train.py >project/train.py", nil},
-	"docs/how-to/sealing.md":   {"", []string{"--in redact.py", "--secret salt=@salt.txt --in redact.py"}},
+	"docs/how-to/sealing.md":   {"echo 'open(\"patients.csv\")' >job.py", nil},
 	"docs/reference/verifying.md": {"NONCE=c0ffee; cloister policy init --simulate --evidence report.bin >policy.yaml", []string{
 		"cloister collateral fetch", "#", "--offline --collateral collateral/", "--offline --simulate", "cloister verify quote.bin --collateral signature.bin", "#",
 	}},

@@ -12,6 +12,8 @@ import (
 
 	"github.com/moby/patternmatcher"
 	"github.com/moby/patternmatcher/ignorefile"
+
+	"github.com/cloister/cloister/attest/shared/smallfile"
 )
 
 // IgnoreFile, at the top of a folder, lists what to leave out of it, as .dockerignore does.
@@ -58,12 +60,11 @@ func readIgnore(name, from string) (*patternmatcher.PatternMatcher, error) {
 	if info, err := stat(name); err == nil && !info.Mode().IsRegular() {
 		return nil, errors.New("it is not a plain file")
 	}
-	f, err := os.Open(name)
+	text, err := smallfile.ReadText(name, 1<<20)
 	if err != nil {
 		return nil, err
 	}
-	defer func() { _ = f.Close() }()
-	patterns, err := ignorefile.ReadAll(f)
+	patterns, err := ignorefile.ReadAll(strings.NewReader(smallfile.UnixLines(text)))
 	if err != nil {
 		return nil, err
 	}

@@ -141,6 +141,12 @@ func TestIgnoreFiles(t *testing.T) {
 	write(t, "*\n!src/*.py\n", ".dockerignore")
 	wantPaths(t, Source{Path: ".", Docker: true}, "src src/a.py")
 
+	// As PowerShell's ">" saves it, and with old Macs' line ends.
+	for _, list := range []string{"\xff\xfe*\x00\r\x00\n\x00", "# all\r*\r"} {
+		write(t, list, "src/.cloisterignore")
+		wantPaths(t, Source{Path: "src"}, ".cloisterignore")
+	}
+
 	write(t, "[\n", "src/.cloisterignore")
 	if _, err := (Source{Path: "src"}).Walk(nil); err == nil || !strings.Contains(err.Error(), `.cloisterignore: "[": syntax error`) {
 		t.Errorf("got %v", err)

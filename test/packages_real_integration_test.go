@@ -24,7 +24,7 @@ func realIndex(t *testing.T, ecosystem, public, probe string, ask ...string) []s
 	index, err := url.Parse(strings.TrimSuffix(cmp.Or(strings.TrimSpace(string(setting)), public), "/") + "/")
 	check(t, err)
 	if index.Scheme != "https" {
-		t.Skipf("the gate needs HTTPS, and this machine's index for %s has none", ecosystem)
+		t.Fatalf("the gate needs HTTPS, and this machine's index for %s has none", ecosystem)
 	}
 	response, err := http.Get(index.JoinPath(probe).String())
 	check(t, err)

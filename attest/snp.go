@@ -14,7 +14,7 @@ import (
 )
 
 var snpFormat = &format{parse: func(b []byte) (part, error) {
-	report, _, err := snp.Parse(b)
+	report, err := snp.Parse(b)
 	if report == nil {
 		return nil, err
 	}

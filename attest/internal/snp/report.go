@@ -95,11 +95,11 @@ func Family(product string) byte {
 // A Report is the bytes of a report.
 type Report [Size]byte
 
-// Parse copies the report at the start of b and returns what follows it. If b
+// Parse copies the report at the start of b. If b
 // does not look like a report at all, both the report and the error are nil.
-func Parse(b []byte) (*Report, []byte, error) {
+func Parse(b []byte) (*Report, error) {
 	if len(b) < Algorithm.offset+Algorithm.size {
-		return nil, nil, nil
+		return nil, nil
 	}
 	version := binary.LittleEndian.Uint32(b)
 	known := version >= 2 && version <= latestVersion
@@ -107,13 +107,13 @@ func Parse(b []byte) (*Report, []byte, error) {
 	switch {
 	case known && (len(b) == Size || signed && len(b) > Size):
 		r := Report(b)
-		return &r, b[Size:], nil
+		return &r, nil
 	case known && signed:
-		return nil, nil, fmt.Errorf("truncated SEV-SNP report: %d bytes of %d", len(b), Size)
+		return nil, fmt.Errorf("truncated SEV-SNP report: %d bytes of %d", len(b), Size)
 	case signed && (len(b) == Size || len(b) > Size && version > latestVersion && version < 256):
-		return nil, nil, fmt.Errorf("SEV-SNP report version %d is not supported, only 2 to %d", version, latestVersion)
+		return nil, fmt.Errorf("SEV-SNP report version %d is not supported, only 2 to %d", version, latestVersion)
 	}
-	return nil, nil, nil
+	return nil, nil
 }
 
 // Bytes returns a field, without copying.
